@@ -3,7 +3,8 @@
 //! The build writes four files to `OUT_DIR`:
 //!
 //! - `allot.v1.rs` has prost's types, with the serde attributes that give them their JSON form.
-//! - `impls.rs` has the words of the enums, and methods for the messages that are a `oneof`.
+//! - `impls.rs` has each enum value's word (its name in JSON), and methods for the messages that
+//!   consist of a `oneof`.
 //! - `fields.rs` has the table of a workload spec's fields, which `src/fields.rs` includes.
 //! - `descriptors.bin` has the descriptors themselves, without comments.
 //!
@@ -47,7 +48,7 @@ const FILES: [&str; 20] = [
 ];
 
 /// These messages derive `Ord`, so that they can be compared and used as keys in ordered maps. The
-/// scheduler groups equal requests that way.
+/// scheduler uses such maps to group equal requests.
 const ORDERED_MESSAGES: [&str; 8] = [
     "Needs",
     "PodNeeds",

@@ -1,4 +1,4 @@
-# Prometheus alert rules. They take the job that scrapes a gateway to be called `allot`.
+# Prometheus alert rules. They assume that the job which scrapes Allot's gateway is named `allot`.
 groups:
   - name: allot
     rules:

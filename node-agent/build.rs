@@ -1,5 +1,6 @@
-//! Compiles the two things that the agent embeds and hands to pods: the starter and the hook
-//! library. Both must work in any image.
+//! Compiles the two things that the agent embeds and hands to pods: the starter, a small program
+//! that runs first in a container, and the hook library, which intercepts the CUDA calls of a pod
+//! with a fraction of a GPU. Both must work in any image.
 //!
 //! `starter/` and `hook/` are workspace crates, so Cargo checks, lints and formats them. Cargo
 //! cannot produce the embedded copies, though. Stable Cargo cannot depend on another crate's

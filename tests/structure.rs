@@ -10,7 +10,7 @@ use std::{
 
 use serde_json::Value;
 
-/// This maps each crate of the workspace to its direct dependencies.
+/// Maps each crate of the workspace to its direct dependencies.
 static WORKSPACE: LazyLock<BTreeMap<String, Vec<String>>> = LazyLock::new(|| {
     let arguments = ["metadata", "--no-deps", "--offline", "--format-version", "1"];
     let output = Command::new(env!("CARGO")).args(arguments).output().unwrap();
@@ -71,7 +71,7 @@ fn the_write_side_and_the_read_side_share_only_the_log() {
     assert_does_not_use("allot-event-log", &["allot-commands", "allot-projections"]);
 }
 
-/// The log's reader needs the domain, so these cannot read the log either.
+/// The log's reader depends on `allot-domain`, so these crates cannot read the log either.
 #[test]
 fn the_bus_and_its_clients_cannot_use_the_domains_rules() {
     for name in ["allot-bus", "allot-client", "allot-node-agent", "allot-gateway"] {

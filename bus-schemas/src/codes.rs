@@ -1,4 +1,4 @@
-//! The codes that say what holds a pod up, or why a pod or workload has ended.
+//! The codes that say what is delaying a pod, or why a pod or workload has ended.
 
 // A node reports these, in a pod's notice or when the pod ends.
 pub const PULLING: &str = "pulling";
@@ -11,6 +11,8 @@ pub const NOT_READY: &str = "not-ready";
 pub const OUT_OF_MEMORY: &str = "out-of-memory";
 pub const GPU_MEMORY_LIMIT: &str = "gpu-memory-limit";
 pub const GPU_MEMORY_RECLAIMED: &str = "gpu-memory-reclaimed";
+/// The library for sharing GPUs could not load in the pod, so it gets no cooperative limit, time
+/// slices or swap.
 pub const ONLY_WATCHED: &str = "only-watched";
 pub const SWAP_FAILED: &str = "swap-failed";
 

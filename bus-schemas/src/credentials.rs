@@ -55,8 +55,9 @@ impl RenewCredentials {
     }
 }
 
-/// Followed by `?key=` and the seed of a delegated login, this path signs a browser in to the
-/// console. Each such link works once.
+/// This path signs a browser in to the console. It is followed by `?key=` and the seed (private
+/// key) of a delegated login, which is a temporary key that acts as the user. Each such link works
+/// once.
 pub const CONSOLE_LINK_PATH: &str = "/enter";
 
 /// The longest time for which a login may be delegated.

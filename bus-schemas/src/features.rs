@@ -3,45 +3,46 @@
 
 /// The node runs pods that have no image, as plain processes.
 pub const HOST_PROCESSES: &str = "host-processes";
-/// Its host processes can mount named volumes.
+/// The node's host processes can mount named volumes.
 pub const HOST_VOLUMES: &str = "host-volumes";
 
 pub const CONTAINERS: &str = "containers";
-/// Its containers can be given GPUs.
+/// The node's containers can be given GPUs.
 pub const CONTAINER_GPUS: &str = "container-gpus";
-/// Its containers can mount host paths.
+/// The node's containers can mount host paths.
 pub const CONTAINER_MOUNTS: &str = "container-mounts";
-/// Its containers can have readiness probes, and ports that the gateway serves.
+/// The node's containers can have readiness probes, and ports that the gateway serves.
 pub const CONTAINER_PROBES: &str = "container-probes";
-/// Its containers can publish ports on the node.
+/// The node's containers can publish ports on it.
 pub const CONTAINER_PORTS: &str = "container-ports";
-/// Its containers can join additional networks.
+/// The node's containers can join additional networks.
 pub const CONTAINER_NETWORKS: &str = "container-networks";
 
-/// It can connect the pods of a gang by a private network.
+/// The node can connect the pods of a gang (pods that start together) by a private network.
 pub const GANG_NETWORK: &str = "gang-network";
-/// Its operator prefers the pods of a gang to use the node's network instead.
+/// The node's operator prefers the pods of a gang to use the node's network instead.
 pub const GANG_HOST_NETWORK: &str = "gang-host-network";
 
-/// Its containers can mount Git repositories.
+/// The node's containers can mount Git repositories.
 pub const GIT: &str = "git";
-/// Its containers can mount S3 buckets.
+/// The node's containers can mount S3 buckets.
 pub const S3: &str = "s3";
-/// Its containers can mount NFS exports.
+/// The node's containers can mount NFS exports.
 pub const NFS: &str = "nfs";
 
-/// It enforces CPU and memory limits.
+/// The node enforces CPU and memory limits.
 pub const LIMITS: &str = "limits";
 
-/// It can give a fraction of a GPU the library that refuses allocations beyond its limit.
+/// The node can load a library into a pod with a fraction of a GPU, which refuses allocations
+/// beyond the pod's memory limit.
 pub const COOPERATIVE_LIMITS: &str = "cooperative-limits";
-/// It can divide a GPU's time among fractions.
+/// The node can divide a GPU's time among fractions.
 pub const TIME_SLICING: &str = "time-slicing";
-/// It can swap the GPU memory of fractions to host memory.
+/// The node can swap the GPU memory of fractions to host memory.
 pub const SWAP: &str = "swap";
 
-/// It copies output to storage that the cluster's nodes share, and serves the output of other nodes
-/// from there.
+/// The node copies pods' output to storage that the cluster's nodes share, and serves the output of
+/// other nodes from there.
 pub const SHARED_OUTPUT: &str = "shared-output";
 
 /// The features that a pod can need on any node.

@@ -10,12 +10,13 @@ pub static SPEC: &[Field] = include!(concat!(env!("OUT_DIR"), "/fields.rs"));
 pub struct Field {
     pub name: &'static str,
     pub shape: Shape,
-    /// Whether this field can identify an item in a list. The first such field that is set does.
+    /// Whether this field can identify an item in a list. The first such field that is set is the
+    /// item's key.
     pub is_key: bool,
     /// Whether a master or leader that does not set this field gets the workers' value.
     pub is_inherited: bool,
-    /// Sibling fields with different choices are alternatives. Setting one drops the defaults of
-    /// the others.
+    /// The alternative that this field belongs to. Sibling fields with different choices exclude
+    /// each other. Setting one drops the defaults of the others.
     pub choice: Option<&'static str>,
     /// Whether the field describes a pod. If not, it describes the whole workload, and the spec of
     /// a master or leader cannot have it.
@@ -30,7 +31,8 @@ pub enum Shape {
     /// A size, such as `16Gi`.
     Quantity,
     Text,
-    /// An enum. The function returns a word's stored spelling, or an error that lists the words.
+    /// An enum. The function returns the stored spelling of a value's name, or an error that lists
+    /// the valid names.
     Word(fn(&str) -> Result<&'static str, String>),
     /// A command line.
     Words,

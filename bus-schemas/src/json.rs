@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// An enum whose values are words in JSON and on the command line.
+/// An enum whose values are written as words, such as `very-high`, in JSON and on the command line.
 pub trait Word: Copy + Into<i32> + TryFrom<i32> + 'static {
     /// The number and the word of each value, except the unspecified one.
     const WORDS: &[(i32, &str)];

@@ -12,6 +12,7 @@ pub const NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
 pub const NODE_TYPE: &str = "run.ai/type";
 /// Every node has this label, with its name as the value.
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
-/// These annotations name a topology level at which a gang must, or should, be in one domain.
+/// These annotations name a topology level at which a workload's pods must, or should, share one
+/// domain, such as one rack.
 pub const REQUIRED_LEVEL: &str = "kai.scheduler/topology-required-placement";
 pub const PREFERRED_LEVEL: &str = "kai.scheduler/topology-preferred-placement";

@@ -5,7 +5,8 @@
 
 const BUCKETS_PER_DOUBLING: u64 = 5;
 
-/// Shorter latencies count as this. It is the first power of two whose range has five values.
+/// Shorter latencies count as this. It is the first power of two whose range is wide enough for
+/// five buckets.
 const MIN_MICROSECONDS: u64 = 8;
 
 /// Longer latencies count as 2 to the power of this, in microseconds, which is about 13 days.

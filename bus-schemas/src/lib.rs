@@ -34,8 +34,8 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/impls.rs"));
 }
 
-/// The newest log version that this code knows. A new log gets it. An existing log keeps its
-/// version until an administrator raises it.
+/// The newest version of the event log's format that this code knows. A new log gets this version.
+/// An existing log keeps its version until an administrator raises it.
 pub const LOG_VERSION: u32 = 2;
 
 /// Allot's release version.

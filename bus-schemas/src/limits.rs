@@ -8,14 +8,14 @@ pub const MIB: usize = 1024 * KIB;
 /// been expanded.
 pub const OBJECT_BYTES: usize = 256 * KIB;
 
-/// The maximum size of one command's events, or of one gang's placement. It is half of a NATS
-/// message, so that it always fits in a commit.
+/// The maximum size of one command's events, or of the placement of one gang (pods that start
+/// together). It is half of a NATS message, so that either always fits in a commit.
 pub const UNIT_BYTES: usize = 512 * KIB;
 
 pub const ACTIONS_PER_COMMAND: usize = 1_000;
 
-/// A page of an answer takes no more entries once it has this size. With its last entry, it still
-/// fits in a NATS message of 1 MiB.
+/// A page of an answer takes no more entries once it has this size. Even with the entry that
+/// crossed the limit, the page fits in a NATS message of 1 MiB.
 pub const PAGE_BYTES: usize = 384 * KIB;
 
 /// The maximum length of a name, which is that of a DNS label.
@@ -58,5 +58,5 @@ pub const UPLOAD_ENTRIES: usize = 100_000;
 /// each GPU has about 20.
 pub const OTHER_ADDRESSES: usize = 64;
 
-/// How many runs an agent may ask about in one `GetRetention`.
+/// How many runs (attempts of pods) an agent may ask about in one `GetRetention`.
 pub const RETENTION_RUNS: usize = 1_000;

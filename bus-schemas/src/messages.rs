@@ -58,7 +58,8 @@ impl Finding {
 }
 
 impl LogHead {
-    /// Decodes the commit's hash. It refuses a head whose position or hash cannot be a commit's.
+    /// Decodes the commit's hash. It refuses a position of 0, and a hash that is not a SHA-256 in
+    /// hexadecimal.
     pub fn hash(&self) -> Result<[u8; 32], Refusal> {
         let mut hash = [0; 32];
         if self.position == 0 || hex::decode_to_slice(&self.commit_hash, &mut hash).is_err() {

@@ -1,4 +1,5 @@
-//! Privileges: what a workload may have only if an administrator or its node's operator allows it.
+//! Privileges: what a workload may have only if an administrator, or the operator of the workload's
+//! node, allows it.
 //!
 //! A privilege is a string, either a plain word such as `host-network` or a prefix with an argument
 //! such as `host-path:/data`. The `read` functions turn what a user wrote into the one spelling

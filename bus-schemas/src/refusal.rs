@@ -36,7 +36,8 @@ impl Refusal {
         )
     }
 
-    /// Refuses a user whose work would run as the owner of an `allot up`, who has not trusted them.
+    /// Refuses a user whose work would run as the owner of an `allot up`, when that owner has not
+    /// trusted the user.
     pub fn untrusted(user: &str) -> Self {
         Self::forbidden(format!(
             "that would run as the owner of this `allot up`, with their files and every key of the \
@@ -73,7 +74,7 @@ impl Refusal {
         Self::new(ErrorCode::NoSpace, message)
     }
 
-    /// Names the field at fault. Each further call puts an enclosing field before the path so far.
+    /// Names the field at fault. Each further call prepends an enclosing field to the path.
     #[must_use]
     pub fn within(mut self, field: &str) -> Self {
         self.field = if self.field.is_empty() {

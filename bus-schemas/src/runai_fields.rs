@@ -1,6 +1,7 @@
 //! The names of Run:ai's fields that Allot accepts, although its schemas do not have them.
 //!
-//! They are part of the contract, because a policy reaches the control service as it was written.
+//! The names belong in this crate, because a policy reaches the control service with its field
+//! names unconverted.
 
 /// Other spellings of fields that Run:ai's manual uses, each with the field's real name.
 const ALIASES: [(&str, &str); 4] = [
@@ -10,7 +11,8 @@ const ALIASES: [(&str, &str); 4] = [
     ("secretName", "passwordSecret"),
 ];
 
-/// The fields that Allot lacks. Some have a value that describes what Allot does anyway.
+/// The fields that Allot lacks. Some are listed with the value that describes what Allot does
+/// anyway.
 ///
 /// Run:ai's clients send such fields unasked, and its API returns them. With the listed value
 /// nothing is lost, so the field is dropped in silence. With any other value, the REST API refuses

@@ -10,7 +10,7 @@ use crate::{
 /// One entry from any of the lists in a spec's `storage`.
 #[derive(Clone, Copy)]
 pub struct Mount<'a> {
-    /// Where it appears in the container.
+    /// Where the mount appears in the container.
     pub path: &'a str,
     pub is_writable: bool,
     pub source: Source<'a>,
@@ -30,12 +30,14 @@ pub enum Source<'a> {
 }
 
 impl Source<'_> {
-    /// Whether it may hold other people's files, which only their owners and modes protect.
+    /// Whether the source may hold other people's files, which are protected only by Unix ownership
+    /// and permissions.
     pub fn is_shared(self) -> bool {
         matches!(self, Self::HostPath(_) | Self::Nfs(_) | Self::Volume(_))
     }
 
-    /// Whether it is a folder that the node creates on its disk for each run.
+    /// Whether the source is a folder that the node creates on its disk for each attempt of the
+    /// pod.
     pub fn is_scratch(self) -> bool {
         match self {
             Self::Git(_) => true,
@@ -47,7 +49,7 @@ impl Source<'_> {
 
 impl WorkloadSpec {
     /// Returns only the fields that decide where a pod is placed. A master or leader does not
-    /// inherit these, so one that should be placed like its workers gets this as its spec.
+    /// inherit these, so to be placed like its workers it needs the result as its spec.
     #[must_use]
     pub fn placement_fields(&self) -> Self {
         let Self { compute, node_affinity_required, node_type, tolerations, .. } = self.clone();
@@ -105,7 +107,7 @@ impl WorkloadSpec {
 
     /// Whether the pod's home directory lasts across its attempts.
     ///
-    /// The home of an inference replica does not. It mostly holds downloaded models, which every
+    /// The home of an inference replica never lasts. It mostly holds downloaded models, which every
     /// update would leave behind.
     pub fn keeps_home(&self, kind: WorkloadKind) -> bool {
         match kind {
@@ -152,7 +154,7 @@ fn or_default<'a>(specified: &'a str, default: &'a str) -> &'a str {
 }
 
 impl Git {
-    /// Returns the keys under which its credential has the user name and the password.
+    /// Returns the keys under which the checkout's credential has the user name and the password.
     pub fn keys(&self) -> [&str; 2] {
         [
             or_default(&self.secret_key_of_user, credential_keys::USERNAME),
@@ -171,7 +173,7 @@ impl Git {
 }
 
 impl S3 {
-    /// Returns the keys under which its credential has the access key's id and its secret.
+    /// Returns the keys under which the bucket's credential has the access key's id and its secret.
     pub fn keys(&self) -> [&str; 2] {
         [
             or_default(&self.secret_key_of_access_key_id, credential_keys::ACCESS_KEY_ID),

@@ -1,11 +1,12 @@
 //! The names of the NATS subjects that clients use. `docs/reference/bus.md` describes them.
 //!
-//! A login may publish only under `allot.v1.from.LOGIN`, and subscribe only under
-//! `allot.v1.to.LOGIN`. The bus enforces that, so the subject of a message proves who sent it.
-//! Tunnels are the exception: anyone who knows a tunnel's id may publish to it.
+//! A login is the public key by which the bus knows a user, a service account or a node. It may
+//! publish only under `allot.v1.from.LOGIN`, and subscribe only under `allot.v1.to.LOGIN`. The bus
+//! enforces that, so the subject of a message proves who sent it. Tunnels are the exception: anyone
+//! who knows a tunnel's id may publish to it.
 
-/// The gateway's login. Other logins are public keys. This one is not, so the state never maps it
-/// to anyone, and it cannot issue commands.
+/// The gateway's login. Other logins are public keys. This one is a plain word, so the cluster's
+/// state never maps it to anyone, and it cannot issue commands.
 pub const GATEWAY: &str = "gateway";
 
 const FROM: &str = "allot.v1.from.";
@@ -116,7 +117,8 @@ pub fn tunnel(login: &str, id: &str) -> String {
     format!("allot.v1.tunnel.{login}.{id}")
 }
 
-/// Returns the subject on which an agent answers the request that has this ticket.
+/// Returns the subject on which an agent answers a service's request. `ticket` is a token that the
+/// service chose for that one request.
 pub fn answer(login: &str, ticket: &str) -> String {
     format!("{FROM}{login}.answer.{ticket}")
 }

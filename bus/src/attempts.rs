@@ -1,14 +1,14 @@
 //! Decides when a request is sent again, and when its sender gives up.
 //!
 //! A request is sent again after a transient refusal, which includes a timeout. That is safe,
-//! because a question changes nothing, and the control service recognises a repeated command by
-//! its id. This module does no I/O, so the client and the fault simulator both use it.
+//! because a query changes nothing, and the control service recognises a repeated command by its
+//! id. This module does no I/O, so the client and the fault simulator both use it.
 
 use std::time::Duration;
 
 use allot_bus_schemas::{ErrorCode, Refusal};
 
-/// A command is sent again after this long, in case the writer that got it has gone.
+/// A command is sent again after this long, in case the control service that got it has stopped.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(2);
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -34,8 +34,8 @@ impl Attempts {
         Self { time_limit, next_delay: FIRST_DELAY, unknown_outcome: None }
     }
 
-    /// Returns the longest pause before the next attempt, or else the refusal to give up with.
-    /// `elapsed` is the time since the first attempt began.
+    /// Returns the maximum pause before the next attempt. If the sender should give up, it returns
+    /// the refusal to report instead. `elapsed` is the time since the first attempt began.
     pub fn after_refusal(
         &mut self,
         refusal: Refusal,

@@ -1,15 +1,16 @@
 //! The time that the services use: the system's clock, without its forward jumps.
 //!
-//! The log's time never goes back, and it ends jobs, expires keys and is billed. So one wrong
-//! reading of the clock would do permanent damage. A service therefore checks the system's clock
-//! against two others:
+//! The time in the event log never goes back. Time limits, the expiry of keys and billing all
+//! depend on it. So one wrong reading of the clock would do permanent damage. A service therefore
+//! checks the system's clock against two others:
 //!
-//! - The time since boot, which nobody can set. It shows a jump while the service runs.
-//! - The clocks of the bus's servers. They show a jump from before the service started.
+//! - The time since boot, which nobody can set. It reveals a jump that happens while the service
+//!   runs.
+//! - The clocks of the bus's servers. They reveal a jump that happened before the service started.
 //!
-//! While the system's clock is ahead of either, the service counts on from the time that it trusts,
-//! and `allot status` warns. A clock that was behind the bus's may catch up with it at once. A jump
-//! back is followed, since it ends nothing. All times are in milliseconds.
+//! While the system's clock is ahead of either, the service keeps counting from the last time that
+//! it trusted, and `allot status` warns. A clock that was behind the bus's may catch up with it at
+//! once. A jump back is followed, since it makes nothing expire. All times are in milliseconds.
 
 use std::{
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
@@ -29,6 +30,7 @@ static GUARD: LazyLock<Mutex<Guard>> =
 /// Clocks are compared by their offset, which is what they show minus the time since boot. An
 /// offset changes only when its clock is set.
 struct Guard {
+    /// The highest offset that has been trusted so far.
     max_offset: i64,
     bus_offset: Option<i64>,
 }
@@ -39,8 +41,8 @@ impl Guard {
     }
 
     fn hear_bus(&mut self, bus_offset: i64) {
-        // Only the first reading may raise the limit, because a bus on this host jumps together
-        // with the service.
+        // Only the first reading of the bus's clock may raise `max_offset`, because a bus on this
+        // host jumps together with the service.
         if self.bus_offset.is_none() {
             self.max_offset = self.max_offset.max(bus_offset);
         }
@@ -63,7 +65,8 @@ fn guard() -> MutexGuard<'static, Guard> {
 
 /// Returns the time since the Unix epoch that this process trusts.
 pub fn wall_clock() -> i64 {
-    // In this order, a pause between the two readings cannot look like a forward jump.
+    // The system's clock is read first, so that a pause between the two readings cannot look like a
+    // forward jump.
     let system = system_time();
     let uptime = uptime_ms();
     uptime + guard().trusted_offset(system - uptime)
@@ -101,6 +104,7 @@ pub fn as_the_bus_counts(time: i64) -> i64 {
     if bus_lead > TOLERANCE_MS { time + bus_lead } else { time }
 }
 
+/// Returns a warning for `allot status` if the system's clock is ahead of the trusted time.
 pub fn warning(service: &str) -> Option<String> {
     let lead = system_time() - wall_clock();
     if lead <= TOLERANCE_MS {

@@ -35,7 +35,7 @@ impl Sign {
                  and try again"
             }
             Self::AtLimit => {
-                "the bus has stored all that it is set to; raise its `max_file_store`, and \
+                "the bus has reached its storage limit; raise its `max_file_store`, and \
                  restart nats-server"
             }
             Self::Silence => {

@@ -26,7 +26,8 @@ const ROLL_CALL: &str = "allot.roll-call";
 /// An announcement may be this late without its component being forgotten.
 const GRACE_MS: u64 = 1_000;
 
-/// Announces the component now, whenever it changes, and at intervals, until its sender is dropped.
+/// Announces the component now, whenever it changes, and at intervals, until the watch channel's
+/// sender is dropped. `internal` is the connection in the services' NATS account.
 pub async fn announce(internal: Client, mut component: watch::Receiver<Component>) {
     let Ok(mut roll_calls) = internal.subscribe(ROLL_CALL).await else { return };
     loop {
@@ -77,7 +78,8 @@ impl Roster {
         entries.values().map(|entry| entry.component.clone()).collect()
     }
 
-    /// Returns the name of each service that reads the log, and the newest version that it reads.
+    /// Returns the name of each service that reads the log, and the newest log format version that
+    /// it supports.
     pub fn log_versions(&self) -> impl Iterator<Item = (String, u32)> {
         let components = self.components().into_iter();
         components.filter_map(|component| Some((component.name, component.log_version?)))

@@ -1,5 +1,5 @@
-//! The services broadcast their metrics, so that any projections service can answer for all of
-//! them.
+//! The services broadcast their metrics, called readings, so that any projections service can
+//! answer a query about every service.
 
 use std::{
     collections::BTreeMap,
@@ -14,7 +14,7 @@ use prost::Message;
 
 const SUBJECT: &str = "allot.readings";
 
-/// A service's readings are dropped when it has missed several rounds.
+/// A service's readings are dropped when it has missed several broadcasts.
 const FORGOTTEN_AFTER: Duration = Duration::from_millis(5 * PRESENCE_MS);
 
 /// Publishes this service's readings at intervals. It never returns.

@@ -1,4 +1,4 @@
-//! Requests from the clients' account: who sent one, what it says, and where the answer may go.
+//! Requests from clients and agents: who sent a request, what it says, and where the answer may go.
 
 use std::sync::LazyLock;
 
@@ -19,17 +19,18 @@ static POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap_or_default());
 
 pub struct Incoming {
-    /// The login is taken from the subject, on which the bus lets only that login publish.
+    /// The sender's login, which is its public key. It is taken from the subject, on which the bus
+    /// lets only that login publish.
     pub login: String,
     pub payload: Bytes,
     pub reply: ReplyTo,
-    /// This is the header as it was sent. It has not been validated.
+    /// The `traceparent` header as it was sent. It has not been validated.
     pub trace_parent: Option<String>,
 }
 
 pub struct ReplyTo {
     pub format: Format,
-    /// This is `None` if the sender named no reply subject, or one outside its inbox.
+    /// The reply subject. It is `None` if the sender named none, or one outside its inbox.
     subject: Option<Subject>,
 }
 
@@ -92,8 +93,8 @@ fn has_unknown_fields(message: &DynamicMessage) -> bool {
 }
 
 impl ReplyTo {
-    /// Sends the reply. If it is too large for the bus, a refusal that `refused` wraps is sent
-    /// instead.
+    /// Sends the reply. If it is too large for the bus, a refusal is sent instead, which `refused`
+    /// turns into a reply.
     pub async fn send<T: Message + Serialize>(
         &self,
         client: &Client,

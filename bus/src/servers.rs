@@ -16,7 +16,7 @@ use crate::tls;
 const PING_EVERY: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A gateway gets longer, because it may be far away and may have to try a second server.
+/// A gateway gets a longer timeout, because it may be far away and may have to try a second server.
 pub(crate) const GATEWAY_TIMEOUT: Duration = Duration::from_secs(3);
 const GATEWAY_PING_EVERY: Duration = Duration::from_secs(10);
 

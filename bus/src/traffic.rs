@@ -1,6 +1,6 @@
 //! The recent requests to each inference workload, as the gateways report them.
 //!
-//! The autoscaler and the views use this. None of it enters the log.
+//! The autoscaler and the answers to queries use these figures. They never enter the log.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -38,6 +38,7 @@ struct Report {
 }
 
 impl Traffic {
+    /// Records a gateway's report, and drops the reports that are older than [`KEPT_MS`].
     pub fn take(&mut self, report: LoadReport, now: i64) {
         while self.reports.pop_front_if(|old| now - old.received_at >= KEPT_MS).is_some() {}
         self.reports.push_back(Report {

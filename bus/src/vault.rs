@@ -1,9 +1,10 @@
-//! The request by which a projections service has a control service decrypt a sealed value.
+//! The request by which a projections service has a control service decrypt a sealed value, which
+//! is a secret that is stored encrypted in the log.
 
 use allot_bus_schemas::{Refusal, Values};
 use prost::Message;
 
-/// A `Sealed` that is sent to this subject, in the services' account, is answered with an
+/// A `Sealed` that is sent to this subject, in the services' NATS account, is answered with an
 /// [`Opened`].
 pub const OPEN_SEALED: &str = "allot.open";
 

@@ -1,4 +1,5 @@
-//! `allot bench`: puts a throwaway cluster of hollow nodes under load, and measures it.
+//! `allot bench`: puts a throwaway cluster of hollow nodes under load, and measures it. A hollow
+//! node is simulated, and starts no processes.
 //!
 //! A benchmark has stages. Each stage submits workloads in bulk, while a probe times single
 //! submissions alongside. It ends by reading the services' peak memory, killing the services, and
@@ -38,7 +39,8 @@ use crate::{
     status, up,
 };
 
-// These define the benchmark. Changing one makes its results incomparable with published ones.
+// These constants define the benchmark. Changing one makes its results incomparable with published
+// ones.
 const PROJECTS: u64 = 10;
 const GPUS_PER_NODE: u32 = 8;
 const SUBMISSIONS_PER_COMMAND: u64 = 200;
@@ -263,7 +265,8 @@ impl Load {
         Ok(())
     }
 
-    /// Ignores the probes, which are in the project `default`.
+    /// Returns whether any workload is still initializing. It ignores the probe's jobs, which are
+    /// in the project `default`.
     async fn any_still_starting(&self) -> Result<bool, Refusal> {
         let filter = List { phase: Phase::Initializing.into(), ..List::default() };
         let starting: Vec<WorkloadView> = objects::list(&self.session, filter).await?;
@@ -292,7 +295,7 @@ impl Load {
         count: u64,
         work: impl Future<Output = Result<(), Refusal>>,
     ) -> anyhow::Result<Stage> {
-        output::note(&format!("loading it until {stage}"));
+        output::note(&format!("loading the cluster until {stage}"));
         let started = Instant::now();
         let is_over = SharedCell::new(false);
         let probing = async {

@@ -74,7 +74,8 @@ async fn create_credentials(
     output: Output,
 ) -> anyhow::Result<()> {
     let file = file.map(std::path::absolute).transpose()?;
-    // Check first that the file can be written, so that no login is created that nobody holds.
+    // Check first that the file can be written, so that the cluster does not register a key that is
+    // then lost.
     if let Some(folder) = file.as_ref().and_then(|path| path.parent()) {
         tempfile::tempfile_in(folder).with_context(|| {
             format!("cannot write in {}; choose another file", folder.display())

@@ -30,8 +30,8 @@ impl Console {
     }
 }
 
-/// Creates a temporary login for the session's user, and returns a link that contains its key. The
-/// link signs one browser in to the console.
+/// Creates a temporary login (a key pair that acts as the session's user), and returns a link that
+/// contains its private key. The link signs one browser in to the console.
 pub async fn sign_in_link(session: &Session, gateway_url: &str) -> Result<String, Refusal> {
     let key = Config::with_new_key(Vec::new(), String::new());
     let create = CreateLogin { login: key.login()?, valid_for_seconds: MAX_DELEGATION_SECONDS };

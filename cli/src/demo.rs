@@ -58,7 +58,7 @@ pub async fn run(output: Output) -> anyhow::Result<()> {
 
 /// Explains each step, and shows the command that a user would type for it.
 struct Narrator {
-    /// This is false for JSON, YAML and CSV, in which only the final list is printed.
+    /// Narration is off for JSON, YAML and CSV, in which only the final list is printed.
     is_enabled: bool,
 }
 

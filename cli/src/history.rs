@@ -95,7 +95,7 @@ impl History {
         if let Some(path) = &self.export {
             stream.file = Some(create_export_file(path)?);
         }
-        // A JSON list that is being followed would never be closed.
+        // With `--follow`, a JSON list would never get its closing bracket.
         let is_json_lines = self.follow && output.format == Format::Json;
         let on_outage = OnOutage::retry_if(self.follow);
         let mut remaining = self.limit.map_or(usize::MAX, |limit| limit as usize);

@@ -23,7 +23,7 @@ const MIN_STORE_BYTES: u64 = 1 << 30;
 /// Apple's systems reject server certificates that are valid for longer.
 const MAX_CERTIFICATE_DAYS: i64 = 825;
 
-/// The value of `--load-balancer` that removes those of earlier runs.
+/// The value of `--load-balancer` that removes the load balancers that earlier runs configured.
 const NO_LOAD_BALANCER: &str = "none";
 
 #[derive(Args)]

@@ -17,11 +17,12 @@ use crate::{
     output,
 };
 
-/// This stops a mistaken path, such as a home folder, from being read in full.
+/// This limit stops a mistaken path, such as a home folder, from being read in full.
 const MAX_FILES: usize = 10_000;
 
 const MANIFEST_EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
+/// An action to send, with the manifest that it came from, if any.
 pub struct Item {
     pub action: Action,
     /// The cluster that the manifest names. It is empty for the session's cluster.

@@ -150,8 +150,8 @@ fn load_or_create_identity(path: PathBuf) -> anyhow::Result<Config> {
     }
     let caller = Session::config()?.config;
     let mut config = caller.with_another_key();
-    // An agent connects to NATS directly, and not through the gateway. If that leaves no address,
-    // it asks the gateway for one when it starts.
+    // An agent connects to NATS directly, and not through the gateway. If removing the gateway
+    // leaves no address, the agent asks the gateway for one when it starts.
     config.bus.retain(|server| *server != caller.gateway_websocket());
     let file = ConfigFile { config, path: Some(path.clone()) };
     file.save().with_context(|| format!("cannot write {}", path.display()))?;

@@ -15,7 +15,7 @@ use crate::{
     session::Session,
 };
 
-/// The view of an object that the cluster can list.
+/// A type of object that the cluster can list, in the form in which queries return it.
 pub trait Object: Rows + Sized {
     const TYPE: EntityType;
 

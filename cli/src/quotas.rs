@@ -1,5 +1,5 @@
-//! `allot project` and `allot department`. Each project and department has a queue in every node
-//! pool, with its own quota there.
+//! `allot project` and `allot department`. Each project and department has a separate quota in
+//! every node pool. Its claim on one pool is called a queue.
 
 use std::collections::BTreeMap;
 

@@ -22,7 +22,8 @@ pub fn network(text: &str) -> Result<IpNet, &'static str> {
     text.parse().map_err(|_| "write it like 192.0.2.7 or 192.0.2.0/24")
 }
 
-/// Parses a WebSocket URL. Credentials cross it, so it needs TLS unless it is on loopback.
+/// Parses a WebSocket URL. Credentials are sent over the connection, so it needs TLS unless it is
+/// on loopback.
 pub fn websocket_url(text: &str) -> Result<Url, &'static str> {
     match Url::parse(text) {
         Ok(url) if url.scheme() == "wss" => Ok(url),

@@ -37,8 +37,8 @@ use crate::{
 /// The status with which a Rust program exits after a panic on its main thread.
 const PANIC_EXIT_STATUS: i32 = 101;
 
-/// Hollow agents start this far apart, so that they do not all ask the gateway for credentials at
-/// once.
+/// Hollow agents, which simulate nodes and start no processes, are started this far apart, so that
+/// they do not all ask the gateway for credentials at once.
 const HOLLOW_AGENT_STAGGER: Duration = Duration::from_millis(1);
 
 #[derive(Subcommand)]
@@ -148,7 +148,7 @@ pub struct Projections {
     #[arg(long)]
     name: String,
     /// The folder for the service's data: the usage history, the newest commit that it has seen,
-    /// and the snapshots and audit index, which can be rebuilt
+    /// the snapshots and the audit index. The last two can be rebuilt from the log
     #[arg(long)]
     dir: PathBuf,
 }
@@ -189,8 +189,8 @@ pub struct Gateway {
     /// The PEM file with the certificate's private key
     #[arg(long, value_name = "FILE", requires = "certificate")]
     key: Option<PathBuf>,
-    /// The WebSocket URL of a NATS server. The gateway forwards the connections of people who have
-    /// used `allot login` to it
+    /// The WebSocket URL of a NATS server. The gateway forwards to this server the connections of
+    /// people who have used `allot login`
     #[arg(long, value_name = "URL", value_parser = websocket_url)]
     bus_websocket: Vec<Url>,
     /// The address of a reverse proxy in front of the gateway, whose X-Forwarded-For header is

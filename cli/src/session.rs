@@ -130,8 +130,8 @@ impl Session {
         self.send_command(cluster, actions, &remedy).await
     }
 
-    /// Like [`Self::send`], for actions that carry a newly generated secret. Every run generates a
-    /// different secret, so such a command cannot be repeated with `--command-id`.
+    /// Like [`Self::send`], for actions that carry a newly generated secret. Each invocation
+    /// generates a different secret, so such a command cannot be repeated with `--command-id`.
     pub async fn send_with_secret(
         &self,
         actions: impl IntoIterator<Item = impl Into<Action>>,
@@ -179,7 +179,8 @@ impl Session {
 }
 
 /// What a request does while the cluster is unavailable. Workloads keep running through a restart
-/// of the control plane, so commands that follow something retry instead of failing.
+/// of the control plane, so commands that keep watching, such as `history --follow`, retry instead
+/// of failing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnOutage {
     Fail,

@@ -1,4 +1,5 @@
-//! `allot status`: the cluster's components, and the position of its log.
+//! `allot status`: the cluster's components, and the log's position, which is the number of its
+//! newest commit.
 
 use allot_bus_schemas::{
     Component, GetStatus, Recovery, Refusal, Status, Word, question, units::format_time,

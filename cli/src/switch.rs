@@ -4,7 +4,7 @@ use clap::Arg;
 
 pub trait Switch {
     /// Lets `--flag` mean `--flag=true`, and also accepts `--flag=false`. The value needs its `=`,
-    /// so that the flag does not take the next word for it.
+    /// so that the next argument is not mistaken for the value.
     fn switch(self) -> Self;
 }
 

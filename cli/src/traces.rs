@@ -18,7 +18,7 @@ use tracing_subscriber::{
 };
 use ureq::tls::{ClientCert, PemItem, PrivateKey, parse_pem};
 
-/// This is the default in the OpenTelemetry specification.
+/// The default export timeout in the OpenTelemetry specification.
 const DEFAULT_EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A collector that is down delays the end of a command by at most this long.
@@ -39,8 +39,8 @@ impl HttpClient for Http {
 }
 
 impl Http {
-    /// Reads the variables for the timeout and TLS. The exporter reads all others itself, but
-    /// leaves these to its HTTP client.
+    /// Reads the variables for the timeout and TLS. The exporter reads all other variables itself,
+    /// but leaves these to its HTTP client.
     fn from_environment(endpoint: &str) -> anyhow::Result<Self> {
         let timeout = match otlp_setting("TIMEOUT") {
             Some(text) => Duration::from_millis(

@@ -21,7 +21,8 @@ const DEFAULT_GPUS_PER_NODE: u32 = 8;
 /// The nodes that a machine without GPUs gets, when no flag says otherwise.
 const DEFAULT_SIMULATION: Nodes = Nodes::Simulated { count: 2, gpus: 4, hollow: false };
 
-/// Every node that is not hollow has an agent process of its own, which limits how many fit.
+/// Each node has an agent process of its own, which limits how many fit on one machine. Hollow
+/// nodes, which start no pods, share one process and are exempt.
 const MAX_REAL_NODES: u32 = 256;
 
 #[derive(Args)]
@@ -76,9 +77,9 @@ pub async fn start(
     cluster.start_bus().await?;
     // Before any service writes to the log, restore it if asked, and check that it has lost
     // nothing.
-    let memory = KnownLog { heads: cluster.remembered_heads(), had_a_log: cluster.had_a_log() };
+    let known_log = KnownLog { heads: cluster.remembered_heads(), had_a_log: cluster.had_a_log() };
     let control_config = cluster.layout().config("control.json");
-    if restore.run(&control_config, cluster.restore_admin, memory).await? == LogStart::Fresh {
+    if restore.run(&control_config, cluster.restore_admin, known_log).await? == LogStart::Fresh {
         cluster.forget_log();
     }
     let (client, status) = cluster.start_services().await?;

@@ -27,7 +27,8 @@ use crate::{
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// A question about the past may have to rebuild a state, and a replay may read the whole log.
+/// A question about the past may have to rebuild the state at that time, and a replay may read the
+/// whole log.
 const SLOW_QUERY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
 const REPLAY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3_600);
 
@@ -46,9 +47,10 @@ pub struct Client {
     login: String,
     keyring: Keyring,
     cluster: String,
-    /// This is `None` if the bus has only one server, since there is then no other to try.
+    /// Tracks failed requests, to decide when to move to another NATS server. It is `None` if the
+    /// bus has only one server.
     failures: Option<Failures>,
-    /// Each of this client's tunnels holds a receiver for as long as it runs.
+    /// Tells this client's tunnels to close. Each tunnel holds a receiver for as long as it runs.
     pub(crate) closing: watch::Sender<()>,
 }
 
@@ -84,7 +86,7 @@ impl Client {
         &self.login
     }
 
-    /// This is false during an outage, and from when the credentials expire until they are renewed.
+    /// Returns false during an outage, and from when the credentials expire until they are renewed.
     pub fn is_connected(&self) -> bool {
         self.nats.connection_state() == async_nats::connection::State::Connected
     }
@@ -106,7 +108,8 @@ impl Client {
 
     /// Asks for one page of an answer.
     pub async fn query(&self, query: &Query) -> Result<Answer, Refusal> {
-        let attempt = match query.question.as_ref().and_then(|question| question.kind.as_ref()) {
+        let kind = query.question.as_ref().and_then(|question| question.kind.as_ref());
+        let attempt_timeout = match kind {
             Some(question::Kind::Replay(_) | question::Kind::Consumption(_)) => {
                 REPLAY_ATTEMPT_TIMEOUT
             }
@@ -125,7 +128,8 @@ impl Client {
             }
             _ => attempts::QUERY_TIMEOUT,
         };
-        self.retry(Verb::Query, query, attempt, |answer: &mut Answer| answer.refusal.take()).await
+        self.retry(Verb::Query, query, attempt_timeout, |answer: &mut Answer| answer.refusal.take())
+            .await
     }
 
     pub fn pages(&self, question: question::Kind) -> Pages<'_> {
@@ -182,13 +186,14 @@ impl Client {
     ) -> Result<R, Refusal> {
         let connections = || self.nats.statistics().connects.load(Relaxed);
         let sent = Instant::now();
-        let before = connections();
+        let connections_before = connections();
         let outcome = request.await;
         let has_failed =
             outcome.as_ref().is_err_and(|refusal| refusal.code() == ErrorCode::Unavailable);
         match &self.failures {
-            // What was lost with the last connection says nothing about this one.
-            Some(failures) if !has_failed || connections() != before => failures.end(),
+            // A request that was lost with an earlier connection does not count against the current
+            // server.
+            Some(failures) if !has_failed || connections() != connections_before => failures.end(),
             Some(failures) if self.is_connected() && failures.add(sent) => {
                 // This fails only if the client has been closed.
                 self.nats.force_reconnect().await.ok();
@@ -240,7 +245,7 @@ impl Client {
         &self,
         verb: Verb,
         request: &impl Message,
-        attempt: Duration,
+        attempt_timeout: Duration,
         take_refusal: fn(&mut R) -> Option<Refusal>,
     ) -> Result<R, Refusal> {
         let is_replicated = self.failures.is_some();
@@ -253,7 +258,7 @@ impl Client {
         let payload = Bytes::from(request.encode_to_vec());
         loop {
             let once = async {
-                let mut reply = self.exchange(verb, payload.clone(), attempt).await?;
+                let mut reply = self.exchange(verb, payload.clone(), attempt_timeout).await?;
                 take_refusal(&mut reply).map_or(Ok(reply), Err)
             };
             match self.watch_server(once).await {

@@ -1,4 +1,5 @@
-//! The file with a cluster's address and a login's key.
+//! The file with a cluster's address and a login's key. A login is a public key that stands for a
+//! user, a service account or a node on the bus.
 
 use std::{
     fs,
@@ -14,17 +15,17 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Config {
-    /// These are the NATS servers, or the gateway's WebSocket. If the list is empty, it is filled
-    /// in with the first credentials.
+    /// The addresses of the NATS servers, or of the gateway's WebSocket. An empty list is filled in
+    /// when the first credentials arrive.
     pub bus: Vec<String>,
     /// The gateway, which renews `jwt`.
     pub url: String,
-    /// These authorities, in PEM, are trusted in addition to the system's.
+    /// Certificate authorities, in PEM, that are trusted in addition to the system's.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub ca: String,
     /// The secret half of the login's key. It is empty if `jwt` is a bearer token.
     pub seed: String,
-    /// The login's token in subjects, if it is not the public key.
+    /// The name that identifies the login in NATS subjects, if it is not the public key of `seed`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub login: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -33,8 +34,8 @@ pub struct Config {
     /// expires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<i64>,
-    /// Whether the key belongs to a session, so that signing in again may replace it. Any other key
-    /// must not be overwritten, because the file may be its only copy.
+    /// Whether the key belongs to a person's sign-in session, so that signing in again may replace
+    /// it. Any other key must not be overwritten, because the file may be its only copy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub session: bool,
     /// The cluster that requests are for, if it is not `default`.

@@ -23,7 +23,7 @@ use crate::{ConfigFile, fetch_credentials};
 /// never cut off.
 const RENEW_AHEAD_MS: i64 = 60_000;
 
-/// The bus counts in whole seconds, so this close to its end a JWT may be refused already.
+/// The bus counts in whole seconds, so it may already refuse a JWT that is this close to expiry.
 const EXPIRING_MS: i64 = 1_000;
 
 /// An early renewal is given up after this long, since the old credentials still work.
@@ -35,13 +35,14 @@ pub(crate) fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
-/// A login's credentials, shared by a client and its reconnect callback.
+/// The key and the JWT with which a client authenticates, shared by a client and its reconnect
+/// callback.
 #[derive(Clone)]
 pub(crate) struct Keyring(Arc<Mutex<Contents>>);
 
 struct Contents {
     file: ConfigFile,
-    /// This is why the last renewal failed, if it did.
+    /// Why the last renewal failed, if it did.
     refusal: Option<Refusal>,
 }
 
@@ -83,7 +84,8 @@ impl Keyring {
         if left_ms <= EXPIRING_MS {
             return self.renew().await;
         }
-        // If the gateway is away, the old credentials are used for the time that they have left.
+        // If the gateway is unreachable, the old credentials are used for the time that they have
+        // left.
         match timeout(EARLY_RENEWAL_TIMEOUT, fetch_credentials(&config)).await {
             Err(_) => Ok(()),
             Ok(Err(refusal)) if refusal.is_transient() => Ok(()),
@@ -96,7 +98,7 @@ impl Keyring {
             renewed.inspect_err(|refusal| self.lock().refusal = Some(refusal.clone()))?;
         let mut file = self.file();
         file.config.take(credentials);
-        // If the file is read-only, the next program renews for itself.
+        // If the file is read-only, the next program that reads it renews the JWT again.
         file.save_renewal().ok();
         *self.lock() = Contents { file, refusal: None };
         Ok(())
@@ -145,8 +147,8 @@ pub(crate) async fn connect(
             let kept_bridges = bridges.clone();
             // The callback's future must be `Sync`, which a task's handle is.
             let options = ConnectOptions::with_auth_callback(move |nonce| {
-                // The callback lasts as long as the client may connect again, and so must the
-                // bridges.
+                // The bridges, which carry connections through a proxy, are needed for every
+                // reconnect. The callback lives that long, so it keeps them alive.
                 let _bridges = &kept_bridges;
                 let task = tokio::spawn(
                     keyring.clone().authenticate(nonce, is_first.swap(false, Ordering::Relaxed)),

@@ -1,6 +1,6 @@
 //! The typed client of Allot's bus.
 //!
-//! It holds no rule: whatever it sends, the control service checks again.
+//! The client enforces no rules itself: the control service checks everything that it sends.
 //!
 //! ```no_run
 //! use allot_bus_schemas::{EntityType, List, Refusal, question};

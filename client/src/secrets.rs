@@ -1,4 +1,5 @@
-//! Generating, hashing and sealing secrets.
+//! Generating, hashing and sealing secrets. To seal a secret is to encrypt it so that only the
+//! control service can read it.
 //!
 //! A client generates a new secret itself, and sends the cluster only its hash.
 
@@ -15,8 +16,8 @@ use sha2::{Digest, Sha256};
 pub const CLIENT_SECRET: &str = "allot_secret_";
 pub const JOIN_TOKEN: &str = "allot_join_";
 
-/// What a sealed secret is for. This is encrypted with the secret, so that one kind cannot be
-/// passed off as another.
+/// What a sealed secret is for. The purpose is encrypted along with the secret, so that one kind
+/// cannot be passed off as another.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     ClientSecret,
@@ -83,10 +84,10 @@ pub fn seal(
     purpose: Purpose,
     secret: impl AsRef<[u8]>,
 ) -> Result<Sealed, Refusal> {
-    close(public_key, &[purpose.prefix().as_bytes(), secret.as_ref()].concat())
+    encrypt(public_key, &[purpose.prefix().as_bytes(), secret.as_ref()].concat())
 }
 
-fn close(public_key: &str, contents: &[u8]) -> Result<Sealed, Refusal> {
+fn encrypt(public_key: &str, contents: &[u8]) -> Result<Sealed, Refusal> {
     let sender = XKey::new();
     let data =
         XKey::from_public_key(public_key).and_then(|recipient| sender.seal(contents, &recipient));
@@ -94,18 +95,18 @@ fn close(public_key: &str, contents: &[u8]) -> Result<Sealed, Refusal> {
     Ok(Sealed { sender: sender.public_key(), data, recipient: public_key.to_owned() })
 }
 
-fn open(key: &XKey, sealed: &Sealed) -> Option<Vec<u8>> {
+fn decrypt(key: &XKey, sealed: &Sealed) -> Option<Vec<u8>> {
     key.open(&sealed.data, &XKey::from_public_key(&sealed.sender).ok()?).ok()
 }
 
 /// Decrypts a secret. Returns `None` if it was sealed for another key or purpose.
 pub fn unseal(key: &XKey, purpose: Purpose, sealed: &Sealed) -> Option<Vec<u8>> {
-    Some(open(key, sealed)?.strip_prefix(purpose.prefix().as_bytes())?.to_owned())
+    Some(decrypt(key, sealed)?.strip_prefix(purpose.prefix().as_bytes())?.to_owned())
 }
 
 /// Seals the same secret, with the same purpose, for another key.
 pub fn reseal(key: &XKey, sealed: &Sealed, public_key: &str) -> Option<Sealed> {
-    close(public_key, &open(key, sealed)?).ok()
+    encrypt(public_key, &decrypt(key, sealed)?).ok()
 }
 
 #[cfg(test)]

@@ -12,13 +12,15 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Config, connect::now, http};
 
-/// This is a little longer than the gateway itself waits for an identity provider.
+/// A little longer than the gateway itself waits for an identity provider.
 const TIMEOUT: Duration = Duration::from_secs(25);
 
-/// Renewing a key that does not belong to a session involves no identity provider, so it is quick.
+/// Renewing a key that does not belong to a person's sign-in session involves no identity provider,
+/// so it is quick.
 const KEY_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Makes the configuration's key a login, and fills in its bus and its JWT.
+/// Registers the configuration's key as a login, which stands for the caller on the bus. Stores the
+/// JWT and the bus's address in `config`.
 pub async fn sign_in(config: &mut Config, proof: proof::Kind) -> Result<(), Refusal> {
     let request = SignIn { login: config.login()?, proof: Some(proof.into()) };
     config.take(post(config, SIGN_IN_PATH, request, None, TIMEOUT).await?);

@@ -4,8 +4,8 @@
 //! highest number that was needed during its scale-down delay. Its last replica stays for the
 //! scale-to-zero retention after that.
 //!
-//! Nothing here does I/O. The history of the load is lost with the leader, so a new leader starts
-//! each delay afresh.
+//! Nothing here does I/O. The history of the load is kept only in the memory of the leading control
+//! service, so a new leader starts each delay afresh.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -26,9 +26,9 @@ pub struct Autoscaler {
 }
 
 struct History {
-    /// This has when each number of replicas was last needed. Later entries have smaller numbers.
+    /// When each number of replicas was last needed. Later entries have smaller numbers.
     peaks: VecDeque<Peak>,
-    /// This is when a replica was last not ready. Latency from before then does not reflect the
+    /// When a replica was last not ready. Latency from before then does not reflect the
     /// workload's present size.
     not_ready_at: Time,
 }
@@ -42,33 +42,40 @@ impl Autoscaler {
     /// Takes a gateway's report, and returns the changes that are now due.
     pub fn take(&mut self, report: LoadReport, state: &State, now: Time) -> Vec<Scale> {
         self.traffic.take(report, now);
-        // The histories of workloads that are no longer autoscaled are dropped with this.
+        // Only workloads that are still autoscaled get their histories back in the loop below.
         let mut old_histories = std::mem::take(&mut self.histories);
         let mut changes = Vec::new();
-        for set in state.services.iter().filter_map(|id| state.workloads.get(id)) {
-            let autoscaling = set.spec().autoscaling;
+        for workload in state.services.iter().filter_map(|id| state.workloads.get(id)) {
+            let autoscaling = workload.spec().autoscaling;
             let has_range =
                 autoscaling.is_some_and(|rules| rules.min_replicas < rules.max_replicas);
-            if set.stage != Stage::Supervising || !has_range {
+            if workload.stage != Stage::Supervising || !has_range {
                 continue;
             }
-            let mut history = old_histories.remove(&set.id()).unwrap_or_else(|| History {
-                peaks: [Peak { replicas: set.wanted_replicas(), time: now }].into(),
+            let mut history = old_histories.remove(&workload.id()).unwrap_or_else(|| History {
+                peaks: [Peak { replicas: workload.wanted_replicas(), time: now }].into(),
                 not_ready_at: now,
             });
-            let load = self.traffic.total(set.id().0, WINDOW_MS, now);
-            changes.extend(history.decide(state, set, &load, now));
-            self.histories.insert(set.id(), history);
+            let load = self.traffic.total(workload.id().0, WINDOW_MS, now);
+            changes.extend(history.decide(state, workload, &load, now));
+            self.histories.insert(workload.id(), history);
         }
         changes
     }
 }
 
 impl History {
-    fn decide(&mut self, state: &State, set: &Workload, load: &Load, now: Time) -> Option<Scale> {
-        let rules = set.spec().autoscaling?;
-        let current = set.wanted_replicas();
-        let members = || state.active_members(set).filter(|member| member.stage != Stage::Deleting);
+    fn decide(
+        &mut self,
+        state: &State,
+        workload: &Workload,
+        load: &Load,
+        now: Time,
+    ) -> Option<Scale> {
+        let rules = workload.spec().autoscaling?;
+        let current = workload.wanted_replicas();
+        let members =
+            || state.active_members(workload).filter(|member| member.stage != Stage::Deleting);
         if members().any(|member| !member.is_ready()) {
             self.not_ready_at = now;
         }
@@ -77,7 +84,8 @@ impl History {
         if current == 0 && needed > 0 {
             needed = needed.max(rules.activation_replicas());
         }
-        // A model that takes long to load is allowed to finish, and its delay starts only then.
+        // A model that takes long to load is allowed to finish, and its scale-down delay starts
+        // only then.
         if members().any(|member| member.stage == Stage::Placed && !member.is_ready()) {
             needed = needed.max(1);
         }
@@ -96,7 +104,7 @@ impl History {
         if replicas == current {
             return None;
         }
-        Some(Scale { workload_id: set.id().0, replicas, why })
+        Some(Scale { workload_id: workload.id().0, replicas, why })
     }
 }
 

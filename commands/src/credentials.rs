@@ -1,5 +1,5 @@
 //! Minting the JWTs that NATS authenticates by: those that set up a bus, and each login's
-//! short-lived one.
+//! short-lived one. A login is a public key that stands for a user, a service account or a node.
 
 use allot_bus::clock::{self, wall_clock};
 use allot_bus_schemas::{
@@ -34,9 +34,9 @@ pub struct BusKeys {
     pub clients_account: String,
     pub service: String,
     pub gateway: String,
-    /// This key opens the secrets that are sealed in the log.
+    /// The key that decrypts the secrets in the log. Such encrypted secrets are called sealed.
     pub sealing: String,
-    /// These are the sealing keys that have been rotated out, newest first.
+    /// The sealing keys that have been rotated out, newest first.
     #[serde(default)]
     pub earlier_sealing: Vec<String>,
 }
@@ -46,13 +46,13 @@ pub struct ServerTrust {
     pub operator_jwt: String,
     pub system_account: String,
     pub accounts: Vec<Account>,
-    /// Whoever has it can join the servers' cluster, and so read and write everything.
+    /// Whoever has this password can join the servers' cluster, and so read and write everything.
     pub route_password: String,
 }
 
 pub struct Account {
     pub name: &'static str,
-    /// This is the account's public key.
+    /// The account's public key.
     pub key: String,
     pub jwt: String,
 }
@@ -156,7 +156,10 @@ fn confinement(login: &str, has_many_tunnels: bool) -> Value {
     json!({
         "type": "user", "subs": subscriptions, "payload": -1, "data": -1,
         "pub": {"allow": [subjects::outbox(login), subjects::tunnel("*", "*")]},
-        "sub": {"allow": [format!("{}.>", subjects::inbox_prefix(login)), subjects::tunnel(login, "*")]},
+        "sub": {"allow": [
+            format!("{}.>", subjects::inbox_prefix(login)),
+            subjects::tunnel(login, "*"),
+        ]},
     })
 }
 
@@ -183,7 +186,7 @@ fn sign(
     Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes())?)))
 }
 
-/// What the leader needs in order to mint and to unseal.
+/// What the leader needs in order to mint JWTs and to decrypt secrets.
 pub(crate) struct Keys {
     pub account: KeyPair,
     pub sealing: std::sync::Arc<crate::Sealer>,
@@ -211,7 +214,8 @@ impl Keys {
     }
 }
 
-/// Call this before looking at the state, so that a stranger cannot learn which logins exist.
+/// Checks a renewal request's signature and time. Call this before looking at the state, so that a
+/// stranger cannot learn which logins exist.
 pub(crate) fn check_signature(request: &RenewCredentials, now: Time) -> Result<(), Refusal> {
     let key = KeyPair::from_public_key(&request.login);
     if key.and_then(|key| key.verify(request.signed_text().as_bytes(), &request.signature)).is_err()
@@ -220,7 +224,8 @@ pub(crate) fn check_signature(request: &RenewCredentials, now: Time) -> Result<(
             "the signature is not this login's; sign with its key",
         ));
     }
-    // The sender may share this host's clock, even while that is not trusted.
+    // The sender may run on this host, so the host's clock is accepted even while the service does
+    // not trust it.
     let is_near = |time: Time| request.time.abs_diff(time) <= COMMAND_MEMORY_MS.unsigned_abs();
     if !is_near(now) && !is_near(clock::system_time()) {
         return Err(Refusal::unauthenticated(

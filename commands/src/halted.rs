@@ -33,7 +33,8 @@ async fn refuse_command(public: &Client, message: async_nats::Message, loss: &Re
     request.reply.send(public, &refused(refusal), refused).await;
 }
 
-/// Without the state, an agent's login cannot be told from a person's.
+/// Answers every sign-in with `unavailable`, because a halted service has no state by which to tell
+/// an agent from a person.
 async fn refuse_sign_in(public: &Client, message: async_nats::Message, loss: &Refusal) {
     let Some(request) = Incoming::from(message) else { return };
     let refused = |refusal| Credentials { refusal: Some(refusal), ..Credentials::default() };

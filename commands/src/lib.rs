@@ -1,7 +1,7 @@
 //! The control service, which is the only writer of the log.
 //!
-//! It takes commands off the bus, runs the domain's rules and the scheduler, commits the resulting
-//! events, and replies. Signing in, notifications and autoscaling run beside the writer.
+//! It takes commands off the bus, runs the rules in `allot-domain` and the scheduler, commits the
+//! resulting events, and replies. Signing in, notifications and autoscaling run beside the writer.
 //!
 //! [`writer`], [`leader`], [`liveness`] and [`autoscaler`] are state machines without I/O. Start
 //! reading at [`leader`]. This crate holds none of the domain's rules, and answers no query.

@@ -1,9 +1,10 @@
-//! Tracking which agents have fallen silent. Only the transitions become commands, and so events.
+//! Tracking which agents have fallen silent. Heartbeats are not recorded in the log. Only a change
+//! in a node's liveness is.
 //!
 //! A node is marked silent after `nodeNotReadyAfter` without a heartbeat, and lost after
-//! `nodeLostAfter`. Silence proves something only while the leader could have heard the agent. So
-//! no node is marked while the leader cannot renew its lease, and every node's silence is counted
-//! afresh after such an outage.
+//! `nodeLostAfter`. Silence proves something only while the leading control service could have
+//! heard the agent. So no node is marked while the leader cannot renew its lease, and every node's
+//! silence is counted afresh after such an outage.
 //!
 //! Nothing here does I/O. Times are milliseconds on a monotonic clock, unless they are a `Time`.
 
@@ -17,7 +18,7 @@ use allot_domain::{
     NodeId, State, Time, access::authenticate, heartbeats, nodes::Node, organization::ClusterRules,
 };
 
-/// Giving up a node can write many events, so only this many are given up in one round.
+/// Marking a node as lost can write many events, so only this many are marked in one round.
 const MAX_LOST_AT_ONCE: usize = 50;
 
 /// The lease is renewed several times a second. A gap this long means that the leader or the bus
@@ -25,7 +26,7 @@ const MAX_LOST_AT_ONCE: usize = 50;
 const OUTAGE_MS: i64 = 3_000;
 
 pub struct Watch {
-    /// Silence counts from here at the earliest.
+    /// When the leader last began to listen. A node's silence before this time does not count.
     listening_since: i64,
     lease_renewed_at: i64,
     heard: BTreeMap<NodeId, LastHeartbeat>,
@@ -35,12 +36,13 @@ struct LastHeartbeat {
     at: i64,
     /// The agent was told to send its next heartbeat after this long.
     interval_ms: u64,
-    /// A heartbeat says nothing about a node that has since been given another login.
+    /// The key with which the agent was signed in. The heartbeat stops counting if the node is
+    /// given another one.
     login: Arc<str>,
 }
 
-/// Heartbeats and lease renewals are handled on other threads than the writer's, so that a long
-/// scheduling pass delays neither.
+/// A [`Watch`] that several threads share. Heartbeats and lease renewals are handled on other
+/// threads than the writer's, so that a long scheduling pass delays neither.
 #[derive(Clone)]
 pub struct SharedWatch(Arc<Mutex<Watch>>);
 
@@ -98,7 +100,8 @@ impl Watch {
         Some(reply)
     }
 
-    /// `interval_ms` is what the agent is told to wait before its next heartbeat.
+    /// Records a heartbeat. `interval_ms` is how long the agent is told to wait before its next
+    /// heartbeat.
     pub fn hear(&mut self, node: &Node, now: i64, interval_ms: u64) {
         self.heard
             .insert(node.id, LastHeartbeat { at: now, interval_ms, login: node.login.clone() });
@@ -145,7 +148,8 @@ impl Watch {
     /// Returns the time from which the node's silence counts.
     ///
     /// If the cluster's timeout has been shortened since the last heartbeat, the agent is still
-    /// waiting out the longer interval that it was told. The difference is not held against it.
+    /// waiting out the longer interval that it was told. The difference between the intervals does
+    /// not count as silence.
     fn heard_at(&self, node: NodeId, current_interval_ms: u64) -> Option<i64> {
         let heard = self.heard.get(&node)?;
         let allowance_ms = heard.interval_ms.saturating_sub(current_interval_ms);

@@ -1,4 +1,5 @@
-//! A commit that is being assembled.
+//! A commit that is being assembled from events and receipts. A receipt stores the reply to a
+//! command, so that a repeat of the command gets the same reply.
 
 use allot_bus_schemas::{Commit, Event, Receipt};
 use allot_domain::{State, Time};
@@ -38,7 +39,8 @@ impl PendingCommit {
         self.receipts.push(receipt);
     }
 
-    /// Encodes the commit and makes it the state's head. Its events must have been applied already.
+    /// Encodes the commit and records it in `state` as the newest commit. The commit's events must
+    /// have been applied already.
     ///
     /// Receipts older than `forget_before` are forgotten with this commit.
     pub fn finalize(self, state: &mut State, epoch: u64, time: Time, forget_before: Time) -> Bytes {

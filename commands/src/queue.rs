@@ -1,4 +1,5 @@
-//! The bounded queue of requests that wait for the leader, and the way back for their replies.
+//! The bounded queue of requests that wait for the leading control service to decide them, and the
+//! way back for their replies.
 
 use std::sync::Arc;
 
@@ -47,7 +48,7 @@ enum Route {
 /// A client on the bus that waits for a reply.
 pub struct Caller {
     public: Client,
-    /// This is taken when the reply is sent.
+    /// `None` once the reply has been sent.
     reply_to: Option<ReplyTo>,
     span: Span,
 }
@@ -86,7 +87,8 @@ impl Queue {
 
     fn push(&self, request: Request, route: Route, reservation: Reservation) {
         let recipient = Recipient { route, _reservation: reservation };
-        // This fails once the term is over. Dropping the recipient then tells it so.
+        // Sending fails once this service has stopped leading. The recipient is then dropped, which
+        // tells the caller to try again.
         self.sender.send(Waiting { request, recipient }).ok();
     }
 }

@@ -30,7 +30,7 @@ pub struct ChannelHealth {
     /// dropped counts as one.
     pub failed_tries: u32,
     /// How many notices have been given up, for all recipients or for some, since the channel was
-    /// last set.
+    /// created or last changed.
     pub dropped_notices: u32,
 }
 

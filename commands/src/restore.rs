@@ -1,5 +1,5 @@
-//! Writing a backup's commits to a log, and the commit that resumes a log after a restore or a
-//! loss.
+//! Writing a backup's commits to a log, and the commit that resumes a log after a restore or after
+//! commits were lost. A commit's position is its number in the log.
 
 use std::time::Duration;
 
@@ -30,10 +30,10 @@ pub async fn finish(log: &Log, state: State, backup_position: u64) -> Result<(),
     store_as_next_epoch(log, tx).await
 }
 
-/// Lets the log go on from `state`, which is at its head, although services have seen the `lost`
-/// heads.
+/// Lets the log go on from `state`, which is as of the newest commit that the log still has. `lost`
+/// names the later commits that services have seen, but that are gone.
 ///
-/// If the log is empty, `admin_login` becomes the first administrator's.
+/// If the log is empty, `admin_login` becomes the first administrator's public key.
 pub async fn accept_loss(
     log: &Log,
     state: State,

@@ -1,4 +1,5 @@
-//! The keys that open what is sealed in the log. Only the control service has them.
+//! The keys that encrypt ("seal") and decrypt ("open") the secrets in the log. Only the control
+//! service has them.
 
 use allot_bus::vault::{OPEN_SEALED, Opened};
 use allot_bus_schemas::{Refusal, Sealed, Values};
@@ -65,8 +66,8 @@ impl Sealer {
         !self.earlier.is_empty()
     }
 
-    /// Opens values for the projections, which decide who may see them. The identity provider's
-    /// secrets are sealed for another purpose, so this never opens them.
+    /// Opens values for the projections service, which decides who may see them. The identity
+    /// provider's secrets are sealed for another purpose, so this never opens them.
     pub async fn serve(&self, internal: Client) -> anyhow::Result<()> {
         let mut requests = internal.queue_subscribe(OPEN_SEALED, "control".into()).await?;
         while let Some(request) = requests.next().await {

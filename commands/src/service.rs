@@ -1,5 +1,5 @@
 //! The `allot control` process. It follows the log as a standby, and leads whenever it gets the
-//! lease.
+//! lease, which entitles one control service at a time to write the log.
 
 use std::{
     cell::Cell,
@@ -40,9 +40,10 @@ pub struct ControlConfig {
     pub bus: BusConfig,
     /// The seed that signs the JWTs of users and agents.
     pub clients_account: String,
-    /// The seed that opens the secrets which are sealed in the log.
+    /// The seed of the key that decrypts the sealed (encrypted) secrets in the log.
     pub sealing_key: String,
-    /// The leader seals every value that one of these keys opens again, for `sealing_key`.
+    /// Sealing keys that have been rotated out. The leader re-encrypts their values for
+    /// `sealing_key`.
     #[serde(default)]
     pub earlier_sealing_keys: Vec<String>,
     /// The public key that becomes the first administrator's login, if the log is empty.
@@ -52,7 +53,8 @@ pub struct ControlConfig {
 pub struct Options {
     pub config: ControlConfig,
     pub name: String,
-    /// The service keeps the newest head that it has seen in this folder.
+    /// Where the service records the newest commit that it has seen, to notice if the log loses
+    /// commits.
     pub folder: PathBuf,
     /// The service may start from a projections service's snapshots. It only reads them.
     pub snapshots: Option<PathBuf>,
@@ -160,7 +162,7 @@ async fn serve(
             component.send_modify(|component| component.leader = false);
             tracing::warn!("another writer has taken over; standing by");
             sleep(POLL_EVERY).await;
-            // A log that has lost commits fences its writer too.
+            // The term may also have ended because the log has lost commits.
             guard.check().await?;
         }
     };

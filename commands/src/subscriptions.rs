@@ -1,4 +1,5 @@
-//! The leader's subscriptions. Each is a task beside the writer, so a slow commit holds none up.
+//! The subscriptions of the leading control service. Each runs as a task of its own, so that a slow
+//! commit delays none of them.
 
 use allot_bus::{
     clock::{monotonic_ms, wall_clock},
@@ -48,7 +49,7 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The span lasts from the command's arrival to its reply.
+/// Starts a tracing span that lasts from the command's arrival to its reply.
 fn commit_span(command: Option<&Command>) -> Span {
     let first_action =
         command.and_then(|command| command.actions.iter().find_map(|action| action.kind.as_ref()));
@@ -61,8 +62,8 @@ fn commit_span(command: Option<&Command>) -> Span {
     )
 }
 
-/// Records what the projections report for the audit trail, since they cannot write: whose query
-/// they refused, and whom they let into a pod or a volume.
+/// Records what the projections services report for the audit trail, since they cannot write the
+/// log: whose query they refused, and whom they let into a pod or a volume.
 pub async fn take_audit_reports(internal: Client, queue: Queue) -> anyhow::Result<()> {
     let mut reports = internal.subscribe(AUDIT_REPORTS).await?;
     while let Some(message) = reports.next().await {

@@ -88,14 +88,17 @@ impl Bench {
         assert_eq!(self.send(login, &command).refusal, None);
     }
 
-    /// Returns its agent's login.
+    /// Enrolls a node, and returns the public key with which its agent sends commands.
     fn add_node(&mut self, name: &str, gpus: usize) -> String {
         let login = nkeys::KeyPair::new_user().public_key();
         self.act(ADMIN, json!([{"enrollNode": {"name": name, "login": login}}]));
         let gpus: Vec<_> = (0..gpus)
             .map(|gpu| json!({"uuid": format!("GPU-{gpu}"), "memoryBytes": 1 << 30}))
             .collect();
-        let inventory = json!({"gpus": gpus, "cpuMillicores": 1 << 30, "memoryBytes": 1_u64 << 50, "features": ["host-processes"]});
+        let inventory = json!({
+            "gpus": gpus, "cpuMillicores": 1 << 30, "memoryBytes": 1_u64 << 50,
+            "features": ["host-processes"],
+        });
         self.act(&login, json!([{"reportNode": inventory}]));
         login
     }
@@ -109,7 +112,9 @@ impl Bench {
 }
 
 fn submit(name: &str, project: &str, compute: Value) -> Value {
-    json!({"submitWorkload": {"name": name, "project": project, "spec": {"command": "true", "compute": compute}}})
+    json!({"submitWorkload": {
+        "name": name, "project": project, "spec": {"command": "true", "compute": compute},
+    }})
 }
 
 #[test]
@@ -166,9 +171,10 @@ fn a_flood_of_refusals_is_summarised() {
     bench.now += MINUTE;
     bench.step(Vec::new());
     assert_eq!(bench.kinds().filter(|kind| matches!(kind, Kind::CommandRefused(_))).count(), 60);
-    assert!(
-        matches!(bench.kinds().last(), Some(Kind::RefusalsSummarised(summary)) if summary.count == 140)
-    );
+    assert!(matches!(
+        bench.kinds().last(),
+        Some(Kind::RefusalsSummarised(summary)) if summary.count == 140
+    ));
 }
 
 #[test]
@@ -261,9 +267,14 @@ fn an_eviction_too_large_for_one_commit_spans_several_and_a_new_writer_can_finis
     let spec =
         json!({"command": "true", "numWorkers": NODES, "compute": {"gpuDevicesRequest": 64}});
     let owner = json!({"name": "owner", "quota": {"default": {"gpu": {"deserved": 64 * NODES}}}});
-    let gang = json!({"submitWorkload": {"kind": "Distributed", "name": "gang", "project": "owner", "spec": spec}});
-    // These leave little of the commit for the scheduler.
-    let bulky = |name| json!({"submitWorkload": {"name": name, "spec": {"image": "i", "args": ["x".repeat(250_000)]}}});
+    let gang = json!({"submitWorkload": {
+        "kind": "Distributed", "name": "gang", "project": "owner", "spec": spec,
+    }});
+    // These large submissions leave little room in the commit for the scheduler's events.
+    let bulky = |name| {
+        let spec = json!({"image": "i", "args": ["x".repeat(250_000)]});
+        json!({"submitWorkload": {"name": name, "spec": spec}})
+    };
     let commands =
         [json!([{"applyProject": owner}, gang, bulky("a")]), json!([bulky("b"), bulky("c")])]
             .map(|actions| bench.command(actions));
@@ -426,7 +437,8 @@ fn a_report_from_before_a_restore_is_not_taken_for_the_run_that_now_has_its_ids(
         let (run, end) =
             (json!({"workloadId": id.0, "attempt": 1}), json!({"cause": "exited", "exitCode": 0}));
         let placed_at = allot_bus_schemas::units::format_time(placed_at);
-        bench.act(&agent, json!([{"reportPod": {"run": run, "started": true, "end": end, "placedAt": placed_at}}]));
+        let report = json!({"run": run, "started": true, "end": end, "placedAt": placed_at});
+        bench.act(&agent, json!([{"reportPod": report}]));
         assert_eq!(bench.follower.workloads[&id].phase().is_finished(), is_finished);
     }
 }

@@ -1,4 +1,5 @@
-# Who may do what, for the teams of teams.yaml. Passwords and secrets are set by commands, and never stand here.
+# Who may do what, for the teams in teams.yaml. Passwords and secrets never go in a manifest, so set
+# them with commands.
 kind: Settings
 sessionLifetime: 3d
 ---

@@ -1,4 +1,5 @@
-# Four nodes' worth of torchrun, which finds all that it needs in its environment.
+# Runs torchrun on four workers with 8 GPUs each. torchrun needs no flags, because Allot sets the
+# variables that it reads.
 kind: Distributed
 name: pretrain
 spec:
@@ -10,7 +11,8 @@ spec:
   restartPolicy: OnFailure
   terminationGracePeriodSeconds: 120
 ---
-# It starts with two workers, grows into idle GPUs, and gives them back when they are wanted.
+# An elastic job starts with two workers, grows into idle GPUs, and gives those back when other work
+# needs them.
 kind: Distributed
 name: elastic
 spec:
@@ -21,7 +23,7 @@ spec:
   command: torchrun train.py
   compute: {gpuDevicesRequest: 1}
 ---
-# The master is the launcher. The workers need no command and no SSH server.
+# In an MPI job, the master pod runs mpirun. The workers need no command and no SSH server.
 kind: Distributed
 name: all-reduce
 spec:

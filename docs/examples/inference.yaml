@@ -1,4 +1,5 @@
-# A Hugging Face model under vLLM, with up to four replicas and none while it is idle. Applying a change rolls it out.
+# A Hugging Face model under vLLM, with up to four replicas, and none while it is idle. To roll out
+# a change, edit this file and apply it again.
 kind: Inference
 name: chat
 template: vllm
@@ -8,7 +9,8 @@ spec:
   preemptibility: preemptible
   autoscaling: {minReplicas: 0, maxReplicas: 4, metric: concurrency, metricThreshold: 32, scaleDownDelaySeconds: 300}
 ---
-# A NIM. It needs two credentials first: `ngc` with the key `key`, and `nvcr` for the registry.
+# An NVIDIA NIM container. First create two credentials: `ngc`, which holds your NGC API key under
+# the name `key`, and `nvcr`, which signs in to the image registry.
 kind: Inference
 name: llama
 template: nim

@@ -1,4 +1,5 @@
-# Twenty runs, four at a time, and then one job that reads what they have written.
+# A sweep runs one command 20 times, four at a time, each with its own ALLOT_INDEX. One more job
+# then reads what those runs have written.
 kind: Training
 name: search
 spec:

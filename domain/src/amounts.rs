@@ -130,7 +130,7 @@ impl Sum for Amounts {
     }
 }
 
-/// Returns how many of the units in an [`Amounts`] make one GPU, one core or one byte.
+/// Returns the value that stands for one GPU, one core or one byte in an [`Amounts`].
 pub fn per_unit(resource: Resource) -> u64 {
     match resource {
         Resource::Gpu | Resource::Unspecified => units::GPU,

@@ -5,9 +5,9 @@
 //! the event cannot follow the ones before it.
 //!
 //! [`Fold::apply`] names every kind of event, so a new kind does not compile until it is handled.
-//! Each arm calls a function in the subject's own module, through a wrapper that does the
-//! bookkeeping which all events of that group share. If you change what an existing kind of event
-//! does, raise the version in `state_version.rs`.
+//! Each arm calls a function in the module for that topic, such as `nodes`, through a wrapper that
+//! does the bookkeeping which all events of that group share. If you change what an existing kind
+//! of event does, raise the version in `state_version.rs`.
 
 use allot_bus_schemas::{Actor, Commit, Event, change::Kind};
 
@@ -39,7 +39,8 @@ impl State {
         Ok(())
     }
 
-    /// Finalizes a commit whose events have been applied: updates the receipts and the head.
+    /// Finalizes a commit whose events have been applied: updates the receipts (the stored replies
+    /// to recent commands) and the head (which commit was applied last).
     pub fn seal(&mut self, commit: &Commit, hash: [u8; 32]) {
         self.receipts.forget_before(commit.forget_before);
         for receipt in &commit.receipts {
@@ -93,7 +94,8 @@ impl Fold<'_> {
     fn apply(self, kind: &Kind) -> Applied {
         let Self { id, time, actor, trace_parent, .. } = self;
         match kind {
-            // These exist only for the audit history. What they are about may be gone by now.
+            // These exist only for the audit history. The objects that they name may have been
+            // deleted by now.
             Kind::CommandRefused(_)
             | Kind::RefusalsSummarised(_)
             | Kind::Exported(_)
@@ -103,14 +105,15 @@ impl Fold<'_> {
             | Kind::ResultsDeleted(_)
             | Kind::VolumeOpened(_) => Ok(()),
 
-            // The log itself, and its sealed values.
+            // The log itself, and its sealed (encrypted) values.
             Kind::LogStarted(started) => log::apply_start(self.state, started),
             Kind::LogVersionRaised(raised) => log::apply_version(self.state, raised),
             Kind::LogRestored(log) => log::apply_restore(self.state, log, time, self.touched),
             Kind::WriterElected(writer) => log::apply_election(self.state, writer),
             Kind::Resealed(resealed) => secrets::apply_reseal(self.state, resealed),
 
-            // Sessions. These are about a subject, but change neither its version nor its stamp.
+            // Sessions. These events are about a user or a service account, but change neither its
+            // version nor its `Stamp`.
             Kind::LoginCreated(login) => access::add_login(self.state, login),
             Kind::SignedIn(login) => access::sign_in(self.state, login, time),
             Kind::SessionRenewed(renewed) => access::renew_session(self.state, renewed),
@@ -211,7 +214,7 @@ impl Fold<'_> {
             Kind::NodeCordoned(_) => self.node(nodes::cordon),
             Kind::NodeUncordoned(_) => self.node(nodes::uncordon),
 
-            // Workloads that come and go.
+            // Adding and removing workloads.
             Kind::WorkloadSubmitted(submitted) => {
                 workloads::add(self.state, submitted, actor, trace_parent, time, self.touched)
             }
@@ -271,7 +274,8 @@ impl Fold<'_> {
         self.stamped(apply)
     }
 
-    /// Applies a change to a department, project, pool or topology. These have no stamp.
+    /// Applies a change to a department, project, pool or topology. These have no [`Stamp`], which
+    /// is the record of who created an object and when.
     fn organization(self, apply: impl FnOnce(&mut State, &mut Touched) -> Applied) -> Applied {
         organization::note_change(self.state, self.touched);
         apply(self.state, self.touched)?;

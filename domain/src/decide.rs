@@ -1,6 +1,6 @@
 //! Decides a command: turns it into events, or refuses it.
 //!
-//! A command is a list of actions. Each is authorized and then handed to its subject's module,
+//! A command is a list of actions. Each is authorized and then handed to the module for its topic,
 //! which emits events into one shared [`Transaction`]. A later action sees the effects of the
 //! earlier ones. If any action is refused, the transaction is dropped, so a command takes effect
 //! either completely or not at all.
@@ -38,7 +38,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// Builds a context that leaves secrets unsealed, for a state that is never stored.
+    /// Builds a context that leaves secrets unencrypted, for a state that is never stored.
     pub fn unsealed(time: Time, sender: Sender) -> Self {
         Self { time, sender, vault: Arc::new(Unsealed), known_versions: KnownVersions::default() }
     }
@@ -86,7 +86,8 @@ fn check_command(command: &Command) -> Result<(), Refusal> {
     versions::check_action_indexes(command)
 }
 
-/// The results count towards the size, because they are stored in the log as the command's receipt.
+/// The results count towards the size, because they are stored in the log as the command's receipt,
+/// from which a retry is answered.
 fn check_size(events: &[Event], results: &[ActionResult]) -> Result<(), Refusal> {
     let event_bytes: usize = events.iter().map(Message::encoded_len).sum();
     let result_bytes: usize = results.iter().map(Message::encoded_len).sum();

@@ -3,7 +3,7 @@
 use allot_bus_schemas::{Actor, ActorType, EntityType, change::Kind};
 
 /// Returns the type and id of the object that an event is about. The id is 0 for the account, and
-/// for a login that belongs to neither a user nor a service account.
+/// for a login (a public key on the bus) that belongs to neither a user nor a service account.
 pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
     use EntityType as Type;
     match kind {

@@ -16,7 +16,8 @@ use crate::{
     workloads::{check_submission, read_allowed},
 };
 
-/// Deciding the action repeats these checks, and adds those that depend on the state.
+/// Checks an action without the state. Deciding the action later repeats these checks, and adds
+/// those that depend on the state.
 pub fn check_form(action: &Action) -> Result<(), Refusal> {
     let Some(kind) = &action.kind else { return Ok(()) };
     sizes::check_action(kind)?;

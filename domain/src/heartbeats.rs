@@ -4,7 +4,8 @@ use allot_bus_schemas::{Generation, HeartbeatReply};
 
 use crate::{State, nodes::Node, organization::ClusterRules};
 
-/// Identifies the current set of the node's pods. An agent that knows another must fetch them.
+/// Returns the version of the node's list of pods. An agent that has a different generation must
+/// fetch the list again. The incarnation in it changes when the log is restored.
 pub fn generation(state: &State, node: &Node) -> Generation {
     Generation { incarnation: state.incarnation, number: node.generation }
 }

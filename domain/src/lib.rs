@@ -4,8 +4,8 @@
 //! Nothing here does I/O, reads a clock or draws a random number, so the same log always gives the
 //! same state. Where work is placed is decided by the scheduler, which builds on this crate.
 //!
-//! Each subject has a folder: [`access`], [`assets`], [`nodes`], [`organization`], [`policies`] and
-//! [`workloads`]. `decide.rs` routes every action to its subject, and `apply.rs` every event.
+//! Each topic has a folder: [`access`], [`assets`], [`nodes`], [`organization`], [`policies`] and
+//! [`workloads`]. `decide.rs` routes every action to its topic, and `apply.rs` every event.
 
 #![deny(clippy::float_arithmetic)]
 

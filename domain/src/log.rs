@@ -1,4 +1,7 @@
 //! The events about the log itself: its start, its restores, its writers and its format version.
+//!
+//! The log's head is its newest commit, and a position is the number of a commit. An incarnation is
+//! the log's life since its start or its last restore.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -26,8 +29,8 @@ impl KnownVersions {
     }
 }
 
-/// Emits the first events of every log. They create the user `admin` with the given login, and the
-/// `default` cluster, pool and department.
+/// Emits the first events of every log. They create the user `admin` with the given login (a NATS
+/// public key), and the `default` cluster, pool and department.
 pub fn begin_log(tx: &mut Transaction, admin_login: &str) -> Result<(), Refusal> {
     let started = LogStarted { incarnation: next_incarnation(tx), version: LOG_VERSION };
     tx.emit(Kind::LogStarted(started))?;
@@ -114,8 +117,9 @@ pub(crate) fn apply_version(state: &mut State, raised: &LogVersion) -> Result<()
 }
 
 pub(crate) fn apply_election(state: &mut State, writer: &WriterElected) -> Result<(), Corrupt> {
-    // The previous writer may have recorded only part of a large eviction. Counting the election as
-    // an input lets the scheduler plan that eviction again.
+    // The previous writer may have recorded only part of a large eviction. Counting the election in
+    // `inputs`, the changes from outside the scheduler, lets the scheduler plan that eviction
+    // again.
     state.inputs += 1;
     state.access.sealing_key = writer.sealing_key.as_str().into();
     Ok(())

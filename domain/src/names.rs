@@ -1,4 +1,5 @@
-//! Finding objects by name, and the checks on names, labels, texts and counts that subjects share.
+//! Finding objects by name, and the checks on names, labels, texts and counts that the other
+//! modules share.
 
 use allot_bus_schemas::{
     DEFAULT, EntityType, Finding, Refusal, Word,
@@ -8,7 +9,7 @@ use allot_bus_schemas::{
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-/// Kubernetes allows as much: a DNS name of 253 characters, a slash, and a name of 63.
+/// This is Kubernetes' limit: a DNS name of 253 characters, a slash, and a name of 63.
 const MAX_LABEL_KEY_CHARACTERS: usize = 317;
 const MAX_LABEL_VALUE_CHARACTERS: usize = 253;
 const MAX_TEXT_CHARACTERS: usize = 256;
@@ -98,7 +99,7 @@ pub fn check_node_name(name: &str) -> Result<(), Refusal> {
 
 /// Users are mostly named by their e-mail addresses, so their names may have those marks too.
 pub fn check_user_name(name: &str) -> Result<(), Refusal> {
-    check_characters(name, "-._+'#@", "and the marks - . _ + ' # @", USER_NAME_CHARACTERS)
+    check_characters(name, "-._+'#@", " and the marks - . _ + ' # @", USER_NAME_CHARACTERS)
 }
 
 /// Checks a line of free text, such as a description or a person's name.
@@ -111,7 +112,8 @@ pub fn check_text(text: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Cuts free text from an agent to one short line. Refusing it would lose the rest of the report.
+/// Cuts free text from an agent to one short line. Refusing the text would lose the rest of the
+/// agent's report.
 pub fn shorten_to_line(text: &mut String) {
     const MAX_BYTES: usize = 400;
     text.truncate(text.floor_char_boundary(MAX_BYTES));

@@ -1,4 +1,4 @@
-//! Helpers with which every subject reports what an action did.
+//! Functions with which the other modules report what an action did.
 
 use allot_bus_schemas::{ActionResult, Outcome, Refusal, change};
 

@@ -12,7 +12,7 @@ pub const HIDDEN_WORKLOAD: &str = "another project's workload";
 /// Says why a workload was evicted. `cause` is the preempting workload, or the node at fault.
 /// `queue` is the project or department that was above its quota or its fair share.
 pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> String {
-    let what = match eviction.pods.len() {
+    let what_happened = match eviction.pods.len() {
         0 if eviction.replace_within_seconds > 0 => "due to be replaced".to_owned(),
         0 => "evicted".to_owned(),
         1 => "gave up 1 pod".to_owned(),
@@ -22,7 +22,7 @@ pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> Strin
         let excess = eviction.excess.unwrap_or_default();
         let amount = |amount: u64| format_amount(excess.resource(), amount);
         format!(
-            "{what} for {cause}: {queue} held {}, above its {bound} of {}",
+            "{what_happened} for {cause}: {queue} held {}, above its {bound} of {}",
             amount(excess.held),
             amount(excess.bound)
         )
@@ -31,16 +31,18 @@ pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> Strin
         EvictionRule::Consolidation => format!("restarted elsewhere, to free a node for {cause}"),
         EvictionRule::AboveFairShare => excess("fair share"),
         EvictionRule::AboveQuota => excess("quota"),
-        EvictionRule::Priority => format!("{what} for {cause}, which has a higher priority"),
-        EvictionRule::Guest => format!("{what} for {cause}, which had reserved the node"),
-        EvictionRule::NodeDrained => format!("{what} because {cause} was drained"),
-        EvictionRule::NodeTainted => {
-            format!("{what} because {cause} got a taint that it does not tolerate")
+        EvictionRule::Priority => {
+            format!("{what_happened} for {cause}, which has a higher priority")
         }
-        EvictionRule::GpuFault => format!("{what} because its GPU on {cause} has a fault"),
-        EvictionRule::NodeLost => format!("{what} because {cause} was lost"),
+        EvictionRule::Guest => format!("{what_happened} for {cause}, which had reserved the node"),
+        EvictionRule::NodeDrained => format!("{what_happened} because {cause} was drained"),
+        EvictionRule::NodeTainted => {
+            format!("{what_happened} because {cause} got a taint that it does not tolerate")
+        }
+        EvictionRule::GpuFault => format!("{what_happened} because its GPU on {cause} has a fault"),
+        EvictionRule::NodeLost => format!("{what_happened} because {cause} was lost"),
         EvictionRule::Interrupted | EvictionRule::Unspecified => {
-            format!("{what} because its run on {cause} was interrupted")
+            format!("{what_happened} because its run on {cause} was interrupted")
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Receipts: the remembered replies to recent commands, which make it safe to retry a command.
 //!
-//! A sender gives each command a UUIDv7, which contains the time at which it was made. The writer
-//! stores a receipt in the same commit as the command's events, and answers a retry from that
-//! receipt instead of deciding the command again. Receipts are forgotten oldest first, when a
-//! commit says so. A command cannot take effect twice, because an id is refused if it is old enough
-//! for its receipt to have been forgotten.
+//! A sender gives each command a UUIDv7, which contains the time at which it was made. The control
+//! service that writes the log stores a receipt in the same commit as the command's events, and
+//! answers a retry from that receipt instead of deciding the command again. Receipts are forgotten
+//! oldest first, when a commit says so. A command cannot take effect twice, because an id is
+//! refused if it is old enough for its receipt to have been forgotten.
 
 use allot_bus_schemas::{
     Command, Receipt, Refusal, Reply,
@@ -20,14 +20,16 @@ use uuid::{Uuid, Version};
 
 use crate::Time;
 
-/// The memory for all receipts. Forgetting one early could apply a command twice, so a sender is
-/// refused as `busy` instead, as soon as its own receipts take more than is still free. One sender
-/// can therefore use half of this (about 400,000 single actions), and cannot starve the others.
+/// The memory for all receipts. Forgetting a receipt early could apply a command twice, so a sender
+/// is refused as `busy` instead, as soon as its own receipts take up more of this memory than is
+/// still free. One sender can therefore use half of this (about 400,000 single actions), and cannot
+/// starve the others.
 const MAX_BYTES: usize = 128 * MIB;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Receipts {
-    /// The receipts by command id and login. A UUIDv7 starts with its time, so the oldest is first.
+    /// The receipts by command id and login (the sender's public key). A UUIDv7 starts with its
+    /// time, so the oldest is first.
     by_id: OrdMap<(String, String), EncodedReceipt>,
     /// The total encoded size of the receipts.
     bytes: usize,

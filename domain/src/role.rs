@@ -46,7 +46,7 @@ pub(crate) fn specs(submitted: &WorkloadSubmitted) -> impl Iterator<Item = (Role
     roles.into_iter().filter_map(|role| Some((role, role.spec(submitted)?)))
 }
 
-/// Returns those of the given specs that are present, each with its role.
+/// Returns the given specs that are not `None`, each with its role.
 pub(crate) fn specs_mut(
     [worker, master, leader]: [&mut Option<Box<WorkloadSpec>>; 3],
 ) -> impl Iterator<Item = (Role, &mut WorkloadSpec)> {

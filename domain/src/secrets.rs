@@ -1,9 +1,10 @@
 //! Secret values, which enter the log only in sealed (encrypted) form.
 //!
-//! The rules never hold the key. They are handed a [`Vault`], which seals and opens for them. The
-//! environment variables of a workload or an asset are *concealed*: their values move out of the
-//! spec into one sealed box that is stored beside it, and are *revealed* from there when needed.
-//! When the key changes, every secret in the live state is resealed under the new key.
+//! This crate never holds the key. It is handed a [`Vault`], which seals (encrypts) values into a
+//! *box*, a [`Sealed`], and opens (decrypts) such a box. The environment variables of a workload or
+//! an asset are *concealed*: their values move out of the spec into one sealed box that is stored
+//! beside it, and are *revealed* from there when needed. When the key changes, every secret in the
+//! live state is resealed under the new key.
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use prost::Message;
 
 use crate::{Corrupt, State, Transaction, WorkloadId, role};
 
-/// This keeps one round of resealing within a commit or two.
+/// This limit keeps one round of resealing within a commit or two.
 const MAX_RESEALED_PER_ROUND: usize = 500;
 
 pub trait Vault: Send + Sync {
@@ -38,7 +39,7 @@ impl Vault for Unsealed {
     }
 
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
-        // A box that has a sender was sealed by a real vault.
+        // A box whose field `sender` is set was sealed by a real vault.
         match Values::decode(sealed.data.as_slice()) {
             Ok(values) if sealed.sender.is_empty() => Ok(values),
             _ => Err(Refusal::conflict("a sealed value cannot be opened here")),
@@ -111,8 +112,9 @@ pub(crate) fn specs_of(
     holders([&mut submitted.spec, &mut submitted.master_spec, &mut submitted.leader_spec])
 }
 
-/// Returns each sealed box in the state, as the type and id of the object that owns it, a login,
-/// and the box. The login is empty unless the box holds that login's refresh token.
+/// Returns each sealed box in the state, as the type and id of the object that owns it, a login (a
+/// session's public key), and the box. The login is empty unless the box holds that login's refresh
+/// token.
 pub fn live(state: &State) -> impl Iterator<Item = (EntityType, u64, &str, &Sealed)> {
     let provider = state.access.provider.iter();
     let provider_secret =

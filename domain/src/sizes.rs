@@ -49,8 +49,9 @@ pub(crate) fn check_action(action: &Kind) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Text that is not a size at all passes here, because some fields accept `-1` or nothing. The code
-/// that reads the field refuses it otherwise.
+/// Refuses an amount of memory that lacks its unit. Text that is not a size at all passes here,
+/// because some fields accept `-1` or nothing. Any other such text is refused by the code that
+/// reads the field.
 pub(crate) fn check_memory(text: &str) -> Result<(), Refusal> {
     if parse_bytes(text).is_ok() {
         parse_memory(text)?;
@@ -115,7 +116,7 @@ fn check_quota(quota: &Quota) -> Result<(), Refusal> {
     check_field("memory.limit", &memory.limit)
 }
 
-/// These limits are stored in whole seconds.
+/// Refuses a time limit that would be rounded, because these limits are stored in whole seconds.
 fn check_time_limits(rule: &SchedulingRule) -> Result<(), Refusal> {
     for (field, text) in [("timeLimit", &rule.time_limit), ("idleGpuLimit", &rule.idle_gpu_limit)] {
         if let Some(text) = text

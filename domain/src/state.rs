@@ -1,4 +1,4 @@
-//! The state: everything that the log's events add up to. `apply.rs` has how they are applied.
+//! The state: everything that the log's events add up to. `apply.rs` applies the events.
 //!
 //! Snapshots hold the state in serialized form, with field names. If you change a field of any type
 //! inside it, raise the version in `state_version.rs`.
@@ -73,7 +73,9 @@ pub struct State {
 /// The last commit that was applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
+    /// The number of the commit in the log.
     pub position: u64,
+    /// Grows each time that a control service takes over writing the log.
     pub epoch: u64,
     pub time: Time,
     pub hash: [u8; 32],
@@ -152,7 +154,7 @@ impl State {
 
     /// Copies only the access data and the tree of clusters, departments and projects, for a caller
     /// that keeps the copy while the state goes on changing. A full copy would share the workloads,
-    /// so that each change to a large gang would have to copy all its pods.
+    /// so that each change to a workload with many pods would have to copy all of them.
     pub(crate) fn tree_and_access(&self) -> Self {
         Self {
             access: self.access.clone(),

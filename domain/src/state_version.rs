@@ -11,7 +11,8 @@
 /// - What [`State::apply`](crate::State::apply) does with an existing kind of event changes, even
 ///   if the shape does not. An old snapshot would then differ from a replay of the same log.
 ///
-/// The test below catches both, but only as far as the logs in `tests/stored` exercise the change.
+/// The test below catches both kinds of change, but only if the logs in `tests/stored` exercise the
+/// change.
 pub const STATE_VERSION: &str = "1";
 
 #[cfg(test)]

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Amounts, Time};
 
-/// When there are more marks than this, they are thinned. At most about 400 remain of ten years.
+/// When there are more marks than this, they are thinned. Thinning leaves at most about 400 marks
+/// for ten years of changes.
 const MAX_MARKS: usize = 512;
 
 /// Thinning drops a mark only if the gap that this leaves is at most a twelfth of the mark's age.

@@ -1,10 +1,10 @@
 //! Versions of objects, by which a command that is based on stale data is refused.
 //!
 //! A client reads an object, changes it and sends all of it back. If somebody else has changed the
-//! object in between, that would undo their change. So every view has a version, and a command can
-//! say which version it expects. The version is the id of the event that last changed the object.
-//! No two objects ever have the same version, so a command is also refused if its object was
-//! deleted and created again, or is not the one that was read.
+//! object in between, that would undo their change. So each object that a query returns has a
+//! version, and a command can say which version it expects. The version is the id of the event that
+//! last changed the object. No two objects ever have the same version, so a command is also refused
+//! if its object was deleted and created again, or is not the one that was read.
 //!
 //! Workloads and nodes have no versions, because their commands say only what is to change.
 

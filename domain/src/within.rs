@@ -1,4 +1,4 @@
-//! Saying which field a refusal is about.
+//! Adding to a refusal the path of the field that it is about.
 
 use allot_bus_schemas::Refusal;
 

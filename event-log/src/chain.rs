@@ -1,7 +1,7 @@
 //! Verifying the hash chain.
 //!
-//! Each commit holds the hash of the one before, and its message has a header with its own hash. A
-//! reader that cannot verify a commit stops, and never skips it.
+//! Each commit holds the hash of the commit before it, and its NATS message has a header with the
+//! commit's own hash. A reader that cannot verify a commit stops, and never skips it.
 
 use allot_bus_schemas::{Commit, LOG_VERSION, Refusal};
 use allot_domain::{Corrupt, Head, State, Touched};
@@ -9,16 +9,16 @@ use bytes::Bytes;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-/// A message of the stream.
+/// A commit as the log's stream stores it, not yet verified. `position` is its number in the log.
 pub struct Stored {
     pub position: u64,
     pub bytes: Bytes,
-    /// This is the hash that the writer put in the header, in hexadecimal.
+    /// The hash that the writer put in the header, in hexadecimal.
     pub stated_hash: Option<String>,
 }
 
 impl Stored {
-    /// Whether its bytes are those that its writer hashed.
+    /// Whether the commit's bytes match the hash in its header.
     pub(crate) fn is_intact(&self) -> bool {
         self.stated_hash.as_ref() == Some(&hex::encode(hash(&self.bytes)))
     }
@@ -33,7 +33,11 @@ pub enum Damage {
     Missing(u64),
     #[error("{}; {REMEDY}", self.cause())]
     Altered(u64),
-    #[error("{}; {REMEDY}, with `--to {}` if that has this commit too", self.cause(), self.last_sound_position())]
+    #[error(
+        "{}; {REMEDY}, with `--to {}` if that has this commit too",
+        self.cause(),
+        self.last_sound_position()
+    )]
     BrokenChain(u64),
     #[error("{}; upgrade Allot", self.cause())]
     TooNew { position: u64, needed: u32 },
@@ -86,7 +90,8 @@ pub fn hash(bytes: &[u8]) -> [u8; 32] {
     Sha256::digest(bytes).into()
 }
 
-/// Returns the decoded commit and its hash, if it is the true successor of `head`.
+/// Returns the decoded commit and its hash, if it is the true successor of `head`, the last commit
+/// that was applied.
 pub fn verify(head: &Head, stored: &Stored) -> Result<(Commit, [u8; 32]), Damage> {
     let position = head.position + 1;
     if stored.position != position {

@@ -1,4 +1,5 @@
-//! Checking the history against a checkpoint: a position and hash that were kept outside the log.
+//! Checking the history against a checkpoint: a commit's position (its number in the log) and hash,
+//! which were kept outside the log.
 //!
 //! The hash chain cannot reveal that the whole log was rewritten. A checkpoint can.
 
@@ -9,7 +10,8 @@ use allot_domain::Head;
 pub struct Checkpoint {
     position: u64,
     hash: [u8; 32],
-    /// This is `None` until the checkpoint's position has been read.
+    /// Whether the log's commit at `position` has this hash. It is `None` until that commit has
+    /// been read.
     agrees: Option<bool>,
 }
 
@@ -18,14 +20,15 @@ impl Checkpoint {
         Ok(Self { position: head.position, hash: head.hash()?, agrees: None })
     }
 
-    /// Call this with the head after each commit that is read.
+    /// Call this after each commit that is read, with that commit as `head`.
     pub fn see(&mut self, head: &Head) {
         if head.position == self.position {
             self.agrees = Some(head.hash == self.hash);
         }
     }
 
-    /// `end` is the last position that was read.
+    /// Returns an error unless the log matched the checkpoint. `end` is the last position that was
+    /// read.
     pub fn verdict(self, end: u64) -> Result<(), Refusal> {
         let position = self.position;
         match self.agrees {

@@ -12,12 +12,13 @@ use crate::Log;
 /// A check costs one request to the bus, and a few more while a replica is damaged.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
-/// Never returns. `more` gives the warnings that are particular to this kind of service.
+/// Keeps the warnings in `component` current, and never returns. `service_warnings` gives the
+/// warnings that are particular to this kind of service.
 pub async fn keep_warnings(
     bus: Bus,
     log: Log,
     component: watch::Sender<Component>,
-    more: impl Fn() -> Vec<String>,
+    service_warnings: impl Fn() -> Vec<String>,
 ) {
     let name = component.borrow().name.clone();
     let mut damaged_replicas = log.watch_damaged_replicas();
@@ -26,7 +27,7 @@ pub async fn keep_warnings(
             bus.servers().iter().filter_map(|server| server.warning()).collect();
         warnings.extend(clock::warning(&name));
         warnings.extend(log.replica_warnings());
-        warnings.extend(more());
+        warnings.extend(service_warnings());
         warnings.sort();
         component.send_if_modified(|component| {
             for new in warnings.iter().filter(|warning| !component.warnings.contains(warning)) {

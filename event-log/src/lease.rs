@@ -1,9 +1,9 @@
 //! The lease that says which control service should try to write.
 //!
-//! The lease is one key in a memory bucket, which expires unless its holder renews it. Standbys
-//! poll for it. Safety does not depend on the lease: if two services both believe that they hold
-//! it, the log lets only one of them append. The lease only keeps them from fencing each other all
-//! the time.
+//! The lease is one key in an in-memory NATS key-value bucket, which expires unless its holder
+//! renews it. Standbys poll for it. Safety does not depend on the lease: if two services both
+//! believe that they hold it, the log lets only one of them append. The lease only keeps them from
+//! taking the log from each other all the time.
 
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ pub struct Lease {
     holder: Bytes,
     /// A service that has just restarted may take over its previous process's lease at once.
     may_inherit: bool,
-    /// This counts the claims that have failed since the last one that succeeded.
+    /// How many claims have failed since the last one that succeeded.
     failures: u64,
 }
 
@@ -60,13 +60,13 @@ impl Lease {
     /// Takes the lease if it is free, and renews it if it is ours.
     pub async fn claim(&mut self) -> LeaseStatus {
         match self.try_claim().await {
-            Ok(standing) => {
+            Ok(status) => {
                 self.failures = 0;
-                standing
+                status
             }
             Err(error) => {
                 self.failures += 1;
-                // The bucket is in memory, so it may have gone with a lone server.
+                // The bucket is in memory, so with only one server a restart may have lost it.
                 if self.log.replicas == 1
                     || self.failures.is_multiple_of(FAILURES_BEFORE_RECREATING)
                 {

@@ -3,8 +3,8 @@
 //!
 //! [`Log`] is the stream. [`Reader`] follows it across outages and damaged replicas, [`advance`]
 //! verifies a commit and applies it to the state, and [`append`] stores one commit exactly once.
-//! [`snapshots`] and [`past`] rebuild the state at any position. [`LossGuard`] halts a service when
-//! the log no longer has a commit that the service once saw.
+//! [`snapshots`] and [`past`] rebuild the state at any position, which is a commit's number.
+//! [`LossGuard`] halts a service when the log no longer has a commit that the service once saw.
 //!
 //! This crate neither decides commands nor answers queries.
 

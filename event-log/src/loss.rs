@@ -1,16 +1,16 @@
 //! Noticing that the log has lost commits, and halting until an administrator has dealt with it.
 //!
-//! A log that was cut short has a sound chain, and a missing one looks new. So each control and
-//! projections service remembers the newest head that it saw, and checks that the log still has it:
-//! at its start, and every second.
+//! A log that was cut short still has a valid hash chain, and a missing log looks like a new one.
+//! So each control and projections service remembers the newest head (a commit's position and hash)
+//! that it saw, and checks that the log still has it: at its start, and every second.
 //!
 //! A running service that finds a loss exits. When it starts again it is halted: it refuses every
 //! request with the reason, and broadcasts the lost head. The other services check that head too,
-//! so one that remembers less halts as well.
+//! so a service that remembers only an older head halts as well.
 //!
 //! The halt ends when the log has the commit again, or when the log itself shows that an
-//! administrator chose to go on: a restore and `--accept-loss` both begin a later incarnation. So a
-//! service that was down at the time agrees too.
+//! administrator chose to go on: a restore and `--accept-loss` both raise the log's incarnation
+//! number. So even a service that was down at the time knows that it may go on.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -39,7 +39,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// twice, this far apart.
 const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 
-/// Returns the newest head that the service with these folders has seen.
+/// Returns the newest head that a service has seen, from the head file in its `folder`.
 ///
 /// If the head file is missing, the newest snapshot of any release is used. A snapshot's name does
 /// not give the incarnation, so that is taken as 0.
@@ -68,10 +68,10 @@ impl Log {
         Past::new(self.clone(), snapshots.clone()).rebuild(cutoff, State::default()).await
     }
 
-    /// Says what has been lost, unless the log has this head, or an administrator has since chosen
-    /// to go on without it.
+    /// Says what has been lost. Returns `None` if the log has the head `seen`, or if an
+    /// administrator has since chosen to go on without it.
     ///
-    /// It waits for as long as the bus cannot tell.
+    /// While the bus does not answer, this keeps trying.
     pub async fn confirm_loss(&self, seen: SeenHead, snapshots: &Snapshots) -> Option<Refusal> {
         let mut was_lost = false;
         loop {
@@ -190,15 +190,15 @@ impl LossGuard {
     /// Returns only with an error, once this service or another has found a loss.
     pub async fn watch(self: Arc<Self>) -> anyhow::Result<()> {
         let mut broadcasts = self.bus.internal.subscribe(LOST_HEADS).await?;
-        let mut cleared = SeenHead::default();
+        let mut last_broadcast = SeenHead::default();
         let mut ticks = tokio::time::interval(CHECK_EVERY);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let head = tokio::select! {
                 _ = ticks.tick() => self.file.head(),
-                Some(message) = broadcasts.next() => match serde_json::from_slice(&message.payload) {
-                    Ok(head) if head != cleared => {
-                        cleared = head;
+                Some(notice) = broadcasts.next() => match serde_json::from_slice(&notice.payload) {
+                    Ok(head) if head != last_broadcast => {
+                        last_broadcast = head;
                         head
                     }
                     _ => continue,

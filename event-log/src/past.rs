@@ -13,8 +13,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::{Damage, Log, snapshots::Snapshots, verify};
 
-/// Each rebuild holds a whole state in memory, so few run at once. Walks have a separate limit of
-/// the same size, because they may be long and must not hold rebuilds up.
+/// Each rebuild holds a whole state in memory, so few run at once. Calls of [`Past::walk`] have a
+/// separate limit of the same size, because they may be long and must not hold rebuilds up.
 const REBUILDS_AT_ONCE: usize = 2;
 
 /// Recently used states are cached, so that the later pages of a list need no rebuilding.
@@ -42,7 +42,7 @@ pub struct Past {
     kept: Mutex<VecDeque<(Arc<Frozen>, Instant)>>,
 }
 
-/// The last commit to include.
+/// The last commit to include, as a limit on both its position (its number) and its time.
 #[derive(Clone, Copy)]
 pub struct Cutoff {
     position: u64,
@@ -50,7 +50,7 @@ pub struct Cutoff {
 }
 
 impl Cutoff {
-    /// `head` is the current head. If no moment is given, the cutoff is there.
+    /// `head` is the log's newest commit, which is also the cutoff if no moment is given.
     pub fn new(moment: Option<Moment>, head: &Head) -> Result<Self, Refusal> {
         match moment.and_then(|moment| moment.kind) {
             Some(moment::Kind::Position(position)) if position > head.position => {
@@ -102,12 +102,12 @@ impl Past {
         Ok(self.keep(self.rebuild(cutoff, start).await?))
     }
 
-    /// Replays the log up to the cutoff. It starts from `kept`, unless a snapshot is nearer.
-    pub async fn rebuild(&self, cutoff: Cutoff, kept: State) -> Result<State, Refusal> {
+    /// Replays the log up to the cutoff. It starts from `cached`, unless a snapshot is nearer.
+    pub async fn rebuild(&self, cutoff: Cutoff, cached: State) -> Result<State, Refusal> {
         let _permit = acquire(&self.rebuilds).await?;
-        let better = |head: &Head| cutoff.includes(head) && head.position > kept.head.position;
+        let better = |head: &Head| cutoff.includes(head) && head.position > cached.head.position;
         let saved = self.snapshots.nearest(&self.log, better).await?;
-        let start = if saved.head.position > 0 { saved } else { kept };
+        let start = if saved.head.position > 0 { saved } else { cached };
         self.read_on(start, cutoff, |_, _| {}).await
     }
 

@@ -1,8 +1,8 @@
-//! Reading around a replica whose copy of the log is damaged, and naming it.
+//! Reading around a replica whose copy of the log is damaged, and warning about that replica.
 //!
-//! NATS neither repairs nor reports a stored message that fails its checksum. It passes over it. So
-//! a gap says something only about the server that was read, and the log is damaged only if every
-//! replica lacks the commit.
+//! NATS neither repairs nor reports a stored message that fails its checksum. It skips the message.
+//! So a gap says something only about the server that was read, and the log is damaged only if
+//! every replica lacks the commit.
 //!
 //! NATS has no way to read from a chosen server. It does place each consumer on a random replica,
 //! and says which. So to reach a server, consumers are made until one lands there. The spare ones
@@ -31,7 +31,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(10);
 const PREFETCH_BYTES: usize = 4 * MIB;
 const PREFETCH_COMMITS: usize = 2_000;
 
-/// This maps each damaged server's name to the first position at which its copy was found bad.
+/// Maps each damaged server's name to the first position at which its copy was found bad.
 pub type DamagedReplicas = BTreeMap<String, u64>;
 
 /// A consumer, and the server that it reads from.
@@ -96,8 +96,8 @@ impl Log {
 
     /// Asks every replica for a commit that the log should have, and notes which of them lack it.
     ///
-    /// Returns an intact copy if any replica has one. An altered copy or `None` means that every
-    /// replica was asked.
+    /// Returns an intact copy if any replica has one. It returns an altered copy or `None` only if
+    /// every replica answered, and otherwise fails.
     pub(crate) async fn compare_replicas(&self, position: u64) -> Result<Option<Stored>, Refusal> {
         let ask = async |server: String| {
             let copy = self.cursor_on(&server, position).await.ok()?.first(position).await.ok()?;
@@ -133,8 +133,8 @@ impl Log {
         Ok(intact.into_iter().find_map(|(_, copy)| copy))
     }
 
-    /// Reads the whole copy of each replica that is wanted and up, to find damage before anybody
-    /// needs those commits.
+    /// Reads the whole copy of each replica that is up and whose server's name `is_wanted` accepts,
+    /// to find damage before anybody needs those commits.
     pub async fn scrub(&self, is_wanted: impl Fn(&str) -> bool) -> Result<(), Refusal> {
         if self.replicas == 1 {
             return Ok(());

@@ -23,7 +23,7 @@ impl Log {
     }
 
     /// A half-restored log ends at some past moment. Serving from it would bring back the workloads
-    /// and the revoked logins of that moment.
+    /// and the logins (keys for the bus) of that moment, including those revoked since.
     pub async fn refuse_if_half_restored(&self) -> Result<(), Refusal> {
         let head = self.head().await?;
         if self.is_copied(head).await? {

@@ -19,8 +19,8 @@ use crate::hash;
 
 const FILE: &str = "head";
 
-/// The incarnation is compared first, because a restored log has a higher one and may reuse
-/// positions.
+/// Identifies a commit by its position in the log and its hash. The incarnation, which each restore
+/// raises, is compared first, because a restored log may reuse positions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SeenHead {
     pub incarnation: u64,
@@ -37,7 +37,7 @@ impl SeenHead {
         }
     }
 
-    /// Reads the head that the service with this folder last recorded. A damaged file is ignored,
+    /// Reads the head that a service last recorded in its `folder`. A damaged file is ignored,
     /// since it says nothing about the log.
     pub fn read(folder: &Path) -> Option<Self> {
         let path = folder.join(FILE);

@@ -53,13 +53,13 @@ impl Snapshots {
         Self { folder: folder.to_owned() }
     }
 
-    /// Returns an empty set, for a reader that has to start from the log's beginning.
+    /// Returns a store with no snapshots, for a reader that has to start from the log's beginning.
     pub fn none() -> Self {
         Self::new(Path::new(""))
     }
 
-    /// Loads the latest usable snapshot whose head is `wanted`. Without one, returns the empty
-    /// state.
+    /// Loads the latest usable snapshot whose head (its last commit) `wanted` accepts. Without one,
+    /// returns the empty state.
     pub async fn nearest(
         &self,
         log: &Log,

@@ -24,7 +24,8 @@ use crate::{Reader, Stored, hash, replicas::DamagedReplicas};
 pub const STREAM: &str = "ALLOT";
 pub const SUBJECT: &str = "allot.log";
 
-/// This header carries the commit's hash, so that damage shows at once, even in the last commit.
+/// The header that carries the commit's hash, so that damage shows at once, even in the last
+/// commit.
 pub const HASH_HEADER: &str = "Allot-Sha256";
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -43,9 +44,9 @@ pub struct Log {
     /// Each of Allot's streams and buckets is kept on this many servers.
     pub replicas: usize,
     pub(crate) stream: Stream<()>,
-    /// This is held by whoever is repeating a request. See [`Self::insist`].
+    /// Held by whoever is repeating a request. See [`Self::insist`].
     asking_again: Arc<Mutex<()>>,
-    /// This is held while the replicas are being read in full, so that scrubs do not overlap.
+    /// Held while [`Self::scrub`] reads the replicas in full, so that two scrubs do not overlap.
     pub(crate) scrubbing: Arc<Mutex<()>>,
     pub(crate) damaged: watch::Sender<DamagedReplicas>,
 }
@@ -122,8 +123,8 @@ impl Log {
 
     /// Returns the position of the last commit, and the stream's servers that are up, leader first.
     ///
-    /// A server that is cut off from the others goes on answering with the head that it has, which
-    /// must not be believed.
+    /// A server that is cut off from the others goes on answering with its own last position, which
+    /// may be stale. So this fails unless a majority of the servers is up.
     pub async fn head_and_servers(&self) -> Result<(u64, Vec<String>), Refusal> {
         let info = self.info().await?;
         let cluster = info.cluster.unwrap_or_default();
@@ -223,7 +224,10 @@ pub(crate) fn is_up(peer: &PeerInfo) -> bool {
 }
 
 pub fn is_stream_not_found(error: &GetStreamError) -> bool {
-    matches!(error.kind(), GetStreamErrorKind::JetStream(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND)
+    matches!(
+        error.kind(),
+        GetStreamErrorKind::JetStream(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND
+    )
 }
 
 pub(crate) fn unreachable(error: impl std::fmt::Display) -> Refusal {

@@ -104,8 +104,8 @@ impl Uploads {
 
     /// Stores a part, unless it can be shown not to belong to the upload with this digest.
     ///
-    /// Only the whole has a digest. So the last part is checked together with those before it, and
-    /// no part may replace a different one of an upload that is whole.
+    /// Only the whole upload has a digest. So the last part is checked together with those before
+    /// it, and no part may replace a different part of a complete upload.
     pub async fn store(
         &self,
         project: ProjectId,
@@ -116,7 +116,8 @@ impl Uploads {
         let stored_bytes = self.ensure().await?;
         let old = self.find(project, sha256, part).await?;
         if old.as_ref() == Some(&data) {
-            // Storing it again spares it from the next sweep, and takes no more room.
+            // Storing the part again renews its time, so that `sweep` keeps it, and takes no more
+            // space.
             return self.publish(project, sha256, part, data).await;
         }
         let is_wrong = if data.len() < UPLOAD_PART_BYTES {
@@ -133,10 +134,11 @@ impl Uploads {
         self.publish(project, sha256, part, data).await
     }
 
-    /// A project may hold no more than it leaves free, so however many projects take all they can,
-    /// there is room for another.
+    /// Refuses a new part if the project already holds as much space as is still free. So however
+    /// many projects take all they can, some space is left for another.
     async fn check_room(&self, project: ProjectId, stored_bytes: u64) -> Result<(), Refusal> {
-        let remedy = "delete finished workloads that have uploads, and try again in 20 minutes; or use git or a volume";
+        let remedy = "delete finished workloads that have uploads, and try again in 20 minutes; \
+                      or use git or a volume";
         let free_parts = self.max_bytes.saturating_sub(stored_bytes) / UPLOAD_PART_BYTES as u64;
         let held_parts = subjects(&self.stream().await?, subject(project.0, "*", "*")).await?.len();
         if held_parts >= MAX_PARTS_OF_A_PROJECT {
@@ -250,7 +252,8 @@ impl Uploads {
         }
     }
 
-    /// Removes the parts that no workload names, and that were stored before the time.
+    /// Removes the parts that no workload names, and that were stored earlier than `before`, in
+    /// Unix milliseconds.
     pub async fn sweep(&self, state: &State, before: i64) -> Result<(), Refusal> {
         let stream = self.stream().await?;
         let stored = subjects(&stream, subject("*", "*", "*")).await?;

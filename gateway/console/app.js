@@ -2,9 +2,9 @@
 // whenever the URL or the cluster changes.
 //
 // A page is an async function that runs queries and returns a description of its elements (see
-// `routes.js`). Nothing is pushed to the browser: a loop polls the last position of the log, and
-// loads the page again when that has moved. Only one load runs at a time, so an older answer can
-// never overwrite a newer one.
+// `routes.js`). Nothing is pushed to the browser: a loop polls the log's head (the number of its
+// newest commit), and loads the page again when that has moved. Only one load runs at a time, so an
+// older answer can never overwrite a newer one.
 
 import { queryAccount, RefusalError } from "./bus.js";
 import { h, render } from "./dom.js";
@@ -20,7 +20,7 @@ import { refreshView, view } from "./view.js";
 
 const POLL_INTERVAL_MS = 1000;
 
-/** A page this old is loaded again even without a new commit, because samples and ages change. */
+/** A page this old is loaded again even without a new commit, because metrics and ages change. */
 const MAX_PAGE_AGE_MS = 5000;
 
 /**

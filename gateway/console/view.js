@@ -8,7 +8,7 @@ import { param, setParams } from "./location.js";
 
 /**
  * @typedef {object} View
- * @property {number} head The last position in the log.
+ * @property {number} head The last position in the log: the number of its newest commit.
  * @property {Bus.Moment | undefined} at The past moment that is shown. It is unset for the present.
  * @property {number} position The position in the log that is shown.
  * @property {number} timeMs The current time, or in the past the time of the commit that is shown.
@@ -48,7 +48,7 @@ export async function refreshView() {
   });
 
   // The list of clusters also carries the time of its commit. For a user who may not list them,
-  // the answer above stands in, with no clusters and the time of the last commit.
+  // `permitsAnswer` is used instead, with no clusters and the time of the last commit.
   const mayListClusters = permitsFor("clusters-minimal:read").length > 0;
   const momentAnswer = mayListClusters
     ? await queryAccount({ list: { type: "cluster", at } })

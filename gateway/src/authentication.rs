@@ -1,7 +1,7 @@
 //! Forwards sign-ins and renewals to the control service, which checks them.
 //!
 //! Their senders have no credentials for the bus yet, so the gateway sends each in its own name, as
-//! a [`Knock`], and adds where it came from.
+//! an authentication request (a [`Knock`]), and adds the client's address.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,7 +25,7 @@ use crate::{Gateway, MAX_BODY_BYTES, origin::RequestOrigin, responses};
 /// cluster some work.
 const MAX_CONCURRENT_REQUESTS: usize = 64;
 
-/// This is long enough for the control service to wait for an identity provider.
+/// Long enough for the control service to wait for an identity provider.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Bounds the work that unauthenticated clients can cause. Each kind has separate permits, so that

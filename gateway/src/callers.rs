@@ -16,7 +16,7 @@ use axum::http::{HeaderMap, header};
 
 use crate::{Gateway, lock};
 
-/// Further callers are still served, but with a new connection for each request.
+/// Callers beyond this many are still served, but with a new connection for each request.
 const MAX_CACHED_CONNECTIONS: usize = 1_024;
 
 /// How long a connection stays in the cache. The bus closes it sooner if its token expires.
@@ -73,8 +73,8 @@ pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 }
 
 impl Gateway {
-    /// Returns the configuration that connects with `token`. This fails if the token does not have
-    /// the form of Allot's. Only the bus checks its signature.
+    /// Returns the configuration that connects with `token`. This fails if the token is not in the
+    /// format of Allot's tokens. Only the bus checks its signature.
     pub fn config_for_token(&self, token: &str) -> Result<Config, Refusal> {
         Ok(Config { ca: self.ca.clone(), ..Config::with_token(self.bus.clone(), token)? })
     }
@@ -85,8 +85,9 @@ impl Gateway {
         self.callers.get_or_connect(token, async { self.config_for_token(token) }).await
     }
 
-    /// Returns a connection in the name of a session's key, which a browser's cookie or a console
-    /// link holds. The gateway gets a token with that key, as the command line would.
+    /// Returns a connection in the name of a session's key, given its private `seed`, which a
+    /// browser's cookie or a console link holds. The gateway gets a token with that key, as the
+    /// command line would.
     pub async fn client_for_seed(&self, origin: Origin, seed: &str) -> Result<Client, Refusal> {
         let config = async {
             let key = Config { seed: seed.to_owned(), ..Config::default() };

@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Readiness {
-    /// This stays locked during a check, so concurrent probes share one.
+    /// The lock is held during a check, so concurrent probes share one check.
     last_check: Mutex<Option<Check>>,
 }
 

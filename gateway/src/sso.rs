@@ -7,7 +7,8 @@
 //!   redirected there with the code.
 //! - [`SHOW_CODE`]: the page shows the code, for the user to paste into `allot login`.
 //! - Anything else: the browser began at [`start`]. The rest of `state` must be the hash of the
-//!   verifier in its cookie, so nobody can make a browser finish a sign-in that they began.
+//!   verifier in its cookie, so an attacker cannot make someone else's browser finish a sign-in
+//! that the attacker began.
 
 use std::sync::Arc;
 
@@ -29,7 +30,8 @@ use crate::{
     origin::RequestOrigin,
 };
 
-/// This cookie holds the verifier while the browser is at the identity provider.
+/// The cookie that holds the verifier, a random secret, while the browser is at the identity
+/// provider.
 const VERIFIER_COOKIE: &str = "allot-sign-in";
 const VERIFIER_COOKIE_MAX_AGE: Duration = Duration::minutes(15);
 

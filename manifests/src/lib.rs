@@ -27,13 +27,13 @@ const KINDS: &str = "Cluster, Department, Project, Topology, NodePool, Training,
 const HIDDEN_FIELDS: &[&str] =
     &["kind", "createOnly", "ifAbsent", "sourceKind", "masterNoPvcs", "workerOverrides"];
 
-/// The same for assets, whose `type` follows from the manifest's `kind`.
+/// The hidden fields of assets, whose `type` follows from the manifest's `kind`.
 const HIDDEN_ASSET_FIELDS: &[&str] = &["type", "createOnly"];
 
 /// The keys of a manifest that are not fields of its action.
 const KIND_AND_CLUSTER: &[&str] = &["kind", "cluster"];
 
-/// The same for the kinds that cannot name a cluster.
+/// Like [`KIND_AND_CLUSTER`], for the kinds that cannot name a cluster.
 const KIND_ONLY: &[&str] = &["kind"];
 
 /// One object of a manifest file.
@@ -41,7 +41,7 @@ pub struct Manifest {
     pub action: Action,
     /// The cluster that the object names, or empty if it names none.
     pub cluster: String,
-    /// What Allot cannot honour of a Kubernetes object.
+    /// The parts of a Kubernetes object that Allot cannot honour.
     pub warnings: Vec<String>,
     /// The prefix from which the workload's name was generated, if it was. Such a workload gets a
     /// different name each time that the file is read.

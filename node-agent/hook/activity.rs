@@ -1,8 +1,10 @@
-//! Under swap, notices that the program calls the driver at all.
+//! Notices when the program calls NVIDIA's driver at all. This matters only under swap, the mode in
+//! which the agent moves a process's GPU memory out to host memory.
 //!
 //! The driver blocks every call from a process that is swapped out, so the agent must hear of any
-//! call in order to bring the process back. Each of the driver's functions that has no hook is
-//! therefore handed out as a stub, which sets a flag and jumps on to the function.
+//! call in order to bring the process back. Each of the driver's functions that has no hook (a
+//! wrapper in this library) is therefore handed out as a stub, which sets a flag and jumps on to
+//! the function.
 
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
@@ -52,7 +54,7 @@ pub fn stub_for(function: usize) -> usize {
     function
 }
 
-/// Does for a hook what a stub does for any other function.
+/// Sets the flag that a stub would set. Every hook calls this.
 pub fn note_call() {
     if !HAS_CALLED.load(SeqCst) {
         HAS_CALLED.store(true, SeqCst);

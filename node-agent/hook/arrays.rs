@@ -1,6 +1,6 @@
 //! Estimates how much memory a CUDA array takes, from its descriptor.
 
-/// This is `CUDA_ARRAY_DESCRIPTOR`.
+/// The driver's `CUDA_ARRAY_DESCRIPTOR`.
 #[repr(C)]
 pub struct Descriptor2d {
     width: u64,
@@ -9,7 +9,7 @@ pub struct Descriptor2d {
     channels: u32,
 }
 
-/// This is `CUDA_ARRAY3D_DESCRIPTOR`.
+/// The driver's `CUDA_ARRAY3D_DESCRIPTOR`.
 #[repr(C)]
 pub struct Descriptor3d {
     /// The width, the height and the depth. A dimension that the array lacks is zero.
@@ -30,7 +30,7 @@ impl Descriptor3d {
     /// Returns a lower bound for an array with this many mipmap levels. Padding is left out, and a
     /// channel of an unknown format counts as one byte.
     pub fn bytes(&self, levels: u32) -> u64 {
-        // Such an array has no memory of its own until some is mapped into it.
+        // An array with either flag has no memory of its own until some is mapped into it.
         const SPARSE_OR_DEFERRED_MAPPING: u32 = 0x40 | 0x80;
         if self.flags & SPARSE_OR_DEFERRED_MAPPING != 0 {
             return 0;

@@ -1,4 +1,5 @@
-//! The hooks: the driver's functions that this library exports under the driver's own names.
+//! The hooks: wrappers for functions of NVIDIA's driver, which this library exports under the
+//! driver's own names.
 //!
 //! In the body of each hook, `real` is a closure that calls the driver's function with the
 //! arguments that the hook was given. A name that ends in `_ptsz` is the variant of a function in
@@ -65,8 +66,8 @@ hooks! {
         Allocation::in_context(Kind::Pointer, bytes).make(pointer, real)
     }
     cuMemAllocManaged 6000 (pointer: *mut u64, bytes: u64, flags: u32) {
-        // The driver cannot swap managed memory. Refusing it here is better than killing the pod
-        // later, when a neighbour needs the GPU.
+        // The driver cannot swap managed memory out to the host. Refusing it here is better than
+        // killing the pod later, when a neighbour needs the GPU.
         if terms::mode() == Some(Mode::Swap) {
             return driver::NOT_SUPPORTED;
         }
@@ -189,7 +190,7 @@ hooks! {
         })
     }
 
-    // Launches, which need a lease under time slicing.
+    // Launches, which under time slicing need a lease: the pod's turn on the GPU.
 
     cuLaunchKernel 4000 (
         kernel: usize,
@@ -296,7 +297,7 @@ fn gpu_of_nvml_device(device: usize) -> Option<Gpu> {
     Gpu::with_uuid(driver::uuid_of_nvml_device(device)?)
 }
 
-/// This is `nvmlMemory_t`.
+/// NVML's `nvmlMemory_t`.
 #[repr(C)]
 pub struct NvmlMemory {
     total: u64,
@@ -304,7 +305,7 @@ pub struct NvmlMemory {
     used: u64,
 }
 
-/// This is `nvmlMemory_v2_t`.
+/// NVML's `nvmlMemory_v2_t`.
 #[repr(C)]
 pub struct NvmlMemoryV2 {
     version: u32,
@@ -314,7 +315,7 @@ pub struct NvmlMemoryV2 {
     used: u64,
 }
 
-/// These are the first fields of `CUlaunchConfig`.
+/// The first fields of `CUlaunchConfig`.
 #[repr(C)]
 pub struct LaunchConfig {
     grid: [u32; 3],
@@ -323,7 +324,7 @@ pub struct LaunchConfig {
     stream: usize,
 }
 
-/// These are the first fields of `CUmemAllocationProp`.
+/// The first fields of `CUmemAllocationProp`.
 #[repr(C)]
 pub struct AllocationProperties {
     allocation_type: u32,

@@ -1,4 +1,5 @@
-//! Finds the driver's real functions, and wraps the few that the library calls for its own use.
+//! Finds the real functions of NVIDIA's driver, and wraps the few that the library calls for its
+//! own use.
 
 use core::{
     ffi::{CStr, c_char},
@@ -8,7 +9,7 @@ use core::{
 
 use crate::{look_up, sys, terms};
 
-/// This is `CUresult`, or `nvmlReturn_t`.
+/// CUDA's `CUresult`, or NVML's `nvmlReturn_t`.
 pub type Status = u32;
 
 pub const SUCCESS: Status = 0;
@@ -28,7 +29,7 @@ pub enum Load {
 pub struct Real {
     /// The name ends in a NUL.
     name: &'static str,
-    /// This is zero until the function has been found.
+    /// Zero until the function has been found.
     address: AtomicUsize,
 }
 
@@ -57,7 +58,8 @@ impl Real {
     }
 
     /// Passes the function, whose type must be `F`, to `caller`. This loads the driver if need be,
-    /// because a program that has found a hook assumes that the driver is loaded.
+    /// because a program that has found a hook (this library's wrapper for the function) assumes
+    /// that the driver is loaded.
     pub unsafe fn call<F: Copy>(&self, caller: impl FnOnce(F) -> Status) -> Status {
         match self.find(Load::IfNeeded) {
             Some(address) => caller(unsafe { mem::transmute_copy(&address) }),
@@ -81,7 +83,7 @@ pub unsafe fn exported(name: *const c_char, load: Load) -> usize {
         0 => 0,
         handle => unsafe { look_up::call_real_dlsym(handle, name) },
     };
-    // This clears any error, which the program would otherwise take for one of its own calls.
+    // This clears any error, which the program would otherwise blame on one of its own calls.
     sys::dlerror();
     found
 }

@@ -7,8 +7,8 @@ use alloc::vec::Vec;
 
 use crate::driver::{self, Event};
 
-/// The driver would queue a thousand launches, and a lease lasts until all have run. This many are
-/// enough to keep a GPU busy.
+/// The driver would queue a thousand launches, and the pod's time slice on the GPU cannot end until
+/// all have run. This many are enough to keep a GPU busy.
 const MAX_PENDING: usize = 32;
 
 /// An event, which can be used only in the context that it was created in.
@@ -55,8 +55,8 @@ impl Launches {
         self.pending.len() < MAX_PENDING
     }
 
-    /// Makes capacity by force. Within one stream nothing is lost, because the later launches run
-    /// only after the forgotten ones.
+    /// Frees capacity by no longer tracking the older half of the pending launches. Within one
+    /// stream nothing is lost, because the later launches run only after the forgotten ones.
     pub fn forget_older_half(&mut self) {
         self.pending.drain(..self.pending.len() / 2);
     }

@@ -1,4 +1,5 @@
-//! Time slicing, as one process sees it: kernels are launched only while the pod has a lease.
+//! Time slicing, as one process sees it: kernels are launched only while the pod has a lease, which
+//! is the agent's permission to use the GPU for one time slice.
 //!
 //! A thread that wants to launch asks the agent for the lease, and waits. When the lease expires,
 //! new launches wait again, and the lease *drains* until the kernels already launched have run.
@@ -35,6 +36,7 @@ pub struct Lease {
     is_requested: bool,
     /// How many threads have been allowed to launch, and have yet to record their launch.
     launching_threads: u32,
+    /// When the process last had work on the GPU.
     busy_at: Duration,
     launches: Launches,
 }
@@ -60,7 +62,7 @@ pub fn launch(stream: usize, real: impl FnOnce() -> Status) -> Status {
 }
 
 /// Waits until this thread may launch under the lease, and counts it in `launching_threads`.
-/// Returns false instead if the agent is away.
+/// Returns false instead if the agent is not connected.
 fn await_permit() -> bool {
     let mut link = link::lock();
     let mut full_since = None;
@@ -85,7 +87,8 @@ fn await_permit() -> bool {
     false
 }
 
-/// This must be called before a context may be destroyed, because its events go with it.
+/// This must be called before a context may be destroyed, because the CUDA events that track the
+/// launches are destroyed with it.
 pub fn forget_launches() {
     process::get().link.lock().lease.launches = Launches::default();
 }

@@ -1,4 +1,5 @@
-//! Counts how much GPU memory each of the pod's processes has. The kernel keeps the count.
+//! Counts how much GPU memory each of the pod's processes has. The Linux kernel keeps the count, in
+//! the form of file locks.
 //!
 //! The ledger file is empty, and is only ever locked. Its range of offsets is divided into an area
 //! for each GPU, and each area into slots. A process takes one slot in the area, and holds a lock
@@ -31,7 +32,7 @@ const F_UNLCK: i16 = 2;
 const LOCK_EX: usize = 2;
 const LOCK_UN: usize = 8;
 
-/// This is C's `struct flock`.
+/// C's `struct flock`.
 #[repr(C)]
 struct RangeLock {
     kind: i16,
@@ -66,7 +67,7 @@ impl Ledger {
         available
     }
 
-    /// Counts an allocation if the pod has that much left, and returns whether it has.
+    /// Counts an allocation if the pod has that much left, and returns whether it was counted.
     pub fn reserve(&mut self, gpu: Gpu, bytes: u64) -> bool {
         // Locking the whole file keeps two processes from taking the same bytes or the same slot.
         unsafe { file().call(call::FLOCK, [LOCK_EX, 0, 0]) };

@@ -1,6 +1,10 @@
 //! The library that a pod with a fraction of a GPU preloads. It stands between the pod's programs
 //! and NVIDIA's driver.
 //!
+//! A *hook* is a wrapper for one of the driver's functions. Under *time slicing*, pods take turns
+//! on a GPU, and a *lease* is one turn. Under *swap*, the agent moves a process's GPU memory out to
+//! host memory when another pod needs the GPU.
+//!
 //! | Module | Job |
 //! |---|---|
 //! | [`look_up`] | Hands out the hooks in [`calls`] to whoever asks for the driver's functions |
@@ -54,8 +58,8 @@ pub unsafe extern "C" fn allot_try_loading() -> ! {
     core::arch::naked_asm!("and rsp, -16", "call {}", sym check_and_exit)
 }
 
-/// What a library needs that has no standard library. Cargo also builds these sources for the
-/// linter, and the standard library then provides all this.
+/// The allocator and the panic handler, which a `no_std` library must provide. Cargo also builds
+/// these sources for the linter, and the standard library then provides all this.
 #[cfg(panic = "abort")]
 mod freestanding {
     use core::alloc::{GlobalAlloc, Layout};

@@ -1,9 +1,10 @@
 //! The process's connection to the agent, and the thread that listens on it.
 //!
 //! The first use of the link starts that thread, which keeps reconnecting for as long as the
-//! process lives. While the agent is away, kernels are launched without a lease, and under swap an
-//! allocation waits. On each new connection the process says again what it holds and what it is
-//! waiting for, so a new agent learns all that the old one knew.
+//! process lives. While the agent is not connected, kernels are launched without a lease (a time
+//! slice on the GPU). Under swap, the mode in which the agent moves GPU memory out to the host, an
+//! allocation waits for the agent. On each new connection the process says again what it holds and
+//! what it is waiting for, so a new agent learns all that the old one knew.
 
 use alloc::{collections::BTreeMap, format};
 use core::time::Duration;
@@ -97,7 +98,8 @@ impl Link {
         if !self.has_listener {
             return;
         }
-        // The folder's path may be too long for a socket address, so a descriptor stands for it.
+        // The socket is in this library's folder, whose path may be too long for a socket address.
+        // So the folder is named by a file descriptor.
         let folder = Descriptor::closed();
         folder.open(&terms::beside_library("."), O_PATH);
         let path = format!("/proc/self/fd/{}/{}", folder.number(), wire::SOCKET);

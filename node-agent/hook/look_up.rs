@@ -1,4 +1,5 @@
-//! Hands out the hooks to programs that look up the driver's functions at run time.
+//! Hands out the hooks, this library's wrappers for the functions of NVIDIA's driver, to programs
+//! that look those functions up at run time.
 //!
 //! Programs seldom link to the driver. They ask `dlsym` for `cuGetProcAddress`, and ask that for
 //! all the rest, so this library intercepts both. It asks the real function first, and replaces the
@@ -94,7 +95,8 @@ unsafe extern "C" fn hooked_dlsym(handle: usize, name: *const c_char) -> usize {
     if is_function { activity::stub_for(found) } else { found }
 }
 
-/// Replaces the function that the real `cuGetProcAddress` has found with its hook or stub.
+/// Replaces the function that the real `cuGetProcAddress` has found with its hook. A function
+/// without a hook may get a stub from [`activity::stub_for`].
 pub unsafe fn replace_with_hook(status: Status, name: *const c_char, found: *mut usize) -> Status {
     let Some(found) = (unsafe { found.as_mut() }) else { return status };
     if status != SUCCESS || *found == 0 || terms::get().is_none() {
@@ -109,8 +111,8 @@ pub unsafe fn replace_with_hook(status: Status, name: *const c_char, found: *mut
 }
 
 impl Hook {
-    /// Whether this hook is for the function that `cuGetProcAddress` has found. That function takes
-    /// names without their suffixes, such as `_v2`.
+    /// Whether this hook is for the function that `cuGetProcAddress` has found. `cuGetProcAddress`
+    /// takes names without their suffixes, such as `_v2`.
     fn stands_for(&self, base_name: &[u8], found: usize) -> bool {
         let full_name = self.real.name();
         if full_name.split('_').next().map(str::as_bytes) != Some(base_name) {

@@ -1,7 +1,8 @@
 //! Tracks the process's allocations, and refuses those that would take the pod over its limit.
 //!
-//! An allocation is counted in the ledger, and under swap granted by the agent, before the driver
-//! makes it. It stays counted until after the driver has freed it. The count therefore never falls
+//! An allocation is counted in the pod's shared [`Ledger`] before the driver makes it. Under swap,
+//! the mode in which the agent moves GPU memory out to the host, the agent must also grant it
+//! first. It stays counted until after the driver has freed it. The count therefore never falls
 //! below what the process really has.
 
 use alloc::{collections::BTreeMap, vec::Vec};
@@ -18,7 +19,7 @@ use crate::{
 pub enum Kind {
     Pointer,
     Array,
-    /// A handle to physical memory, which lasts for as long as it has a handle or is mapped.
+    /// A handle to physical memory, which stays allocated while any handle or mapping refers to it.
     Handle,
 }
 
@@ -46,7 +47,7 @@ pub struct Memory {
 /// An allocation that the program is about to make.
 pub struct Allocation {
     pub kind: Kind,
-    /// This is `None` for memory that is not counted.
+    /// `None` for memory that is not counted.
     pub gpu: Option<Gpu>,
     pub bytes: u64,
     /// The context whose end will free the memory, or zero if there is none.
@@ -87,7 +88,8 @@ impl Allocation {
         if status != SUCCESS || result.is_null() {
             memory.uncount(block);
         } else if let Some(stale) = memory.blocks.insert((kind, unsafe { *result }), block) {
-            // The driver has reused the id, so the old block was freed in a way that has no hook.
+            // The driver has reused the id, so the old block was freed by a call that is not
+            // intercepted.
             memory.uncount(stale);
         }
         status

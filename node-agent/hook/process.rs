@@ -1,5 +1,5 @@
-//! All of the library's state that belongs to one process. The child of a fork has none of its
-//! parent's GPU memory, so it starts with fresh state.
+//! The per-process state of the hook library, which is loaded into pods that share a GPU. The child
+//! of a fork has none of its parent's GPU memory, so it starts with fresh state.
 
 use crate::{
     link::Link,
@@ -31,7 +31,8 @@ pub fn get() -> &'static Process {
 }
 
 /// Runs in the child of a fork. If the child kept the descriptors open, they would hold on to the
-/// parent's lease or to the ledger's lock after the parent had died.
+/// parent's lease (its time slice on the GPU) or to its lock on the ledger (the file that counts
+/// the pod's GPU memory) after the parent had died.
 extern "C" fn reset_in_child() {
     // SAFETY: the child of a fork has only one thread.
     if let Some(parent) = unsafe { PROCESS.reset() } {

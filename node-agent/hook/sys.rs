@@ -1,4 +1,5 @@
-//! The functions of the C library, and the system calls of Linux on x86-64, that the library uses.
+//! The functions of the C library, and the system calls of Linux on x86-64, that the hook library
+//! uses. The hook library is loaded into pods that share a GPU.
 
 use alloc::ffi::CString;
 use core::{
@@ -131,7 +132,7 @@ pub fn now() -> Duration {
 }
 
 /// Starts a thread, and returns whether that worked. The thread inherits a mask that blocks every
-/// signal, so that it takes none of the program's.
+/// signal, so that it never receives a signal that is meant for the program.
 pub fn spawn(run: extern "C" fn(usize)) -> bool {
     const SIG_SETMASK: i32 = 2;
     let mut previous_mask = [0; 16];

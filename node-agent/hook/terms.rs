@@ -1,5 +1,6 @@
-//! The pod's terms: its mode, and its limit on each GPU. They are read from a file beside the
-//! library, so they do not depend on an environment variable being passed on.
+//! The pod's terms: how it shares its GPUs (the mode), and its memory limit on each. They are read
+//! from a file beside this library, which is loaded into the pod's programs, so they do not depend
+//! on an environment variable being passed on.
 
 use alloc::{ffi::CString, vec, vec::Vec};
 use core::{ptr, str, time::Duration};
@@ -17,7 +18,7 @@ const MAX_FILE_BYTES: usize = 8192;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Limits,
-    /// A process releases its lease after `idle_after` without work.
+    /// A process releases its lease, the right to launch kernels, after `idle_after` without work.
     TimeSlicing {
         idle_after: Duration,
     },
@@ -33,7 +34,8 @@ pub struct Terms {
 /// One of the pod's GPUs.
 #[derive(Clone, Copy)]
 pub struct Gpu {
-    /// The GPU's position in the terms, by which messages and the ledger name it.
+    /// The GPU's position in the terms, which identifies it in messages to the agent and in the
+    /// ledger, the file that counts the pod's GPU memory.
     pub index: u32,
     pub limit_bytes: u64,
 }

@@ -1,4 +1,5 @@
-//! The files and messages that the agent and the hook library share. Both compile this file.
+//! The files and messages that the agent and the hook library share. Both compile this file. The
+//! hook library is loaded into pods that share a GPU, and intercepts their calls to the driver.
 //!
 //! A running pod keeps its library when the agent is upgraded, so no name or number here may change
 //! its meaning. Each side ignores a message that it does not know.
@@ -17,23 +18,23 @@ pub const SOCKET: &str = "gpu-socket";
 pub const LIMITS: &str = "limits";
 
 /// The mode for time slicing. Its number is how many milliseconds a process may be without work
-/// before it releases its lease.
+/// before it releases its lease, the right to launch kernels.
 pub const TURNS: &str = "turns";
 
-/// The mode for swap.
+/// The mode in which an idle pod's GPU memory may be swapped out to the node's memory.
 pub const SWAP: &str = "swap";
 
 /// A message with two numbers has a GPU, named by its index in the terms, and an amount in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
     // A process sends these.
-    /// The process holds this much in all. It says so each time it connects.
+    /// The process holds this much GPU memory in total. It sends this each time it connects.
     Holds(u32, u64),
     /// The process wants to allocate this much more, and waits for `Granted` or `Denied`.
     Needs(u32, u64),
     /// The process has freed this much.
     Frees(u32, u64),
-    /// The process has called the driver since it last said so.
+    /// The process has called the driver since it last sent this message.
     Active,
     /// The process wants to launch a kernel, and waits for `LeaseGranted`.
     WantsLease,

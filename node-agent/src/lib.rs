@@ -1,10 +1,10 @@
-//! The node agent. It finds a node's GPUs, follows the node's placement feed, runs and confines the
-//! pods, and reports on them.
+//! The node agent. It finds a node's GPUs, follows the cluster's feed of pods placed on the node,
+//! runs and confines those pods, and reports on them.
 //!
 //! The agent only dials out, and knows nothing of quotas or of other nodes. Start reading at
 //! [`agent`], the state machine that decides what to do next, and then at [`Node`], which does it.
 //! Whatever could hang or must outlive the agent runs in a [`Helper`] process: NVIDIA's library,
-//! and a shim for each pod. `docs/operators/nodes.md` is the operator's manual.
+//! and the shim that supervises each pod. `docs/operators/nodes.md` is the operator's manual.
 
 pub mod agent;
 mod cgroups;

@@ -1,11 +1,13 @@
-//! Makes what runs on the node match what the log says should run, and tracks what the log has yet
-//! to hear about it. The reconciler does no I/O and keeps no time; [`crate::agent`] drives it.
+//! Makes what runs on the node match what the cluster's log says should run, and tracks which
+//! changes have yet to be reported. A run is one attempt of a pod. The reconciler does no I/O and
+//! keeps no time; [`crate::agent`] drives it.
 //!
-//! It compares two sets. The *desired* set holds the node's assignments as of one generation. It is
-//! replaced by a newer whole set, or advanced by a change that follows directly on that generation.
-//! A change that is repeated or late is ignored, and one that comes after a gap only shows that the
-//! whole set must be fetched. The *local* set holds the runs that the agent has started or adopted.
-//! A run stays in it until it has ended and is no longer desired, so no run is started twice.
+//! It compares two sets. The *desired* set holds the node's assignments as of one generation (a
+//! version number). It is replaced by a newer whole set, or advanced by a change that follows
+//! directly on that generation. A change that is repeated or late is ignored, and one that comes
+//! after a gap only shows that the whole set must be fetched. The *local* set holds the runs that
+//! the agent has started or adopted. A run stays in it until it has ended and is no longer desired,
+//! so no run is started twice.
 //!
 //! Reports are computed from the difference between a run's state and what the control service has
 //! acknowledged. A report that is lost therefore stays due.
@@ -76,7 +78,8 @@ pub(crate) struct Reconciler {
     newest_generation: Option<Generation>,
     desired: BTreeMap<RunKey, Assignment>,
     local: BTreeMap<RunKey, LocalRun>,
-    /// The report revision in the latest heartbeat reply.
+    /// The report revision in the latest heartbeat reply. It changes whenever a report changes the
+    /// log.
     report_revision: Option<u64>,
     /// The report revision for which every status was last made due again.
     resent_revision: Option<u64>,
@@ -155,8 +158,8 @@ impl Reconciler {
     }
 
     fn start_new_runs(&mut self, effects: &mut Vec<RunEffect>) {
-        // The log has given up on stale runs and counts their GPUs as free, so no process may start
-        // until they are gone.
+        // Stale runs are those that are no longer desired. The cluster counts their GPUs as free,
+        // so no process may start until they are gone.
         let has_stale_runs = self.local.keys().any(|key| !self.desired.contains_key(key));
         for (key, assignment) in &self.desired {
             let starts_process = !assignment.stop && !assignment.started;

@@ -2,8 +2,9 @@
 //!
 //! The control plane grants a tunnel for one purpose. A client then opens streams in it, each of
 //! which starts with an [`Open`] message. The agent checks each stream against the grant, and
-//! passes it on to the pod's shim or to the stored files. It also asks the control plane from time
-//! to time whether the grant still holds, and closes the tunnel if not.
+//! passes it on to the pod's shim (the process that supervises the pod), or serves it from the
+//! files that the node stores. It also asks the control plane from time to time whether the grant
+//! still holds, and closes the tunnel if not.
 
 use std::{io, time::Duration};
 
@@ -19,8 +20,8 @@ use crate::{
     pods::{exec_socket, folder::Folder},
 };
 
-/// How many tunnels a node keeps open at once. The gateway's are counted separately, so that users'
-/// sessions cannot shut the gateway out.
+/// How many tunnels a node keeps open at once. The gateway's tunnels are counted separately, so
+/// that users' sessions cannot shut the gateway out.
 pub const MAX_TUNNELS: usize = 2_048;
 
 /// How often a grant is checked, and so how long a tunnel can outlast its holder's access.

@@ -3,13 +3,13 @@
 //!
 //! `starter start PIPE FOLDER PROGRAM…` is a container's first program. It waits for the pod's
 //! variables on the pipe, changes to the folder, and then replaces itself with the program. The
-//! engine would change to the folder as root, which would carry the pod past folders that are
-//! closed to its user. On the pipe, each variable is `NAME=VALUE` and a NUL, and one more NUL ends
-//! the list. An entry without a name is the umask, in decimal.
+//! container engine would change to the folder as root, and so let the pod through parent folders
+//! that its user may not enter. On the pipe, each variable is `NAME=VALUE` and a NUL, and one more
+//! NUL ends the list. An entry without a name is the umask, in decimal.
 //!
-//! `starter start-with-links …` is for an image that would start in `/`, which cannot be kept
-//! between attempts. It also links to what the image has put in `/`, so that a relative path such
-//! as `./train.py` still works.
+//! `starter start-with-links …` is for an image whose working directory is `/`, which cannot be
+//! kept between attempts. The starter then also fills the folder with links to what the image has
+//! in `/`, so that a relative path such as `./train.py` still works.
 //!
 //! `starter exec …` starts the program of an exec session in the same way. That program gets SIGHUP
 //! if a further byte comes down the pipe, because the engines would leave it running after the

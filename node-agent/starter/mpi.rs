@@ -1,9 +1,9 @@
 //! A remote shell for MPI that needs no SSH keys, server or account in the image.
 //!
 //! Each worker runs `starter await-launcher [PROGRAM…]`, and `mpirun` runs `gang-shell HOST
-//! COMMAND…` in place of `ssh`. The launcher sends the gang's secret and the command, each followed
-//! by a NUL. If the secret is right, the worker runs the command and sends back its output, with
-//! the exit code as the last byte.
+//! COMMAND…` in place of `ssh`. The launcher, which is the pod that runs `mpirun`, sends the secret
+//! that the gang's pods share and the command, each followed by a NUL. If the secret is right, the
+//! worker runs the command and sends back its output, with the exit code as the last byte.
 
 use std::{
     env,

@@ -2,8 +2,9 @@
 //!
 //! An [`Assignment`] has all that an agent needs to run one pod. After each commit, [`change`]
 //! finds the assignments of a node that were added, changed or removed. The message has the node's
-//! generation both before and after the commit, so an agent can tell that it has missed one. It
-//! then asks for all of its assignments, which makes it safe to lose or repeat a message.
+//! generation, which identifies its set of pods, both before and after the commit, so an agent can
+//! tell that it has missed one. It then asks for all of its assignments, which makes it safe to
+//! lose or repeat a message.
 
 use std::collections::BTreeMap;
 
@@ -107,7 +108,8 @@ fn spec_for_agent(workload: &Workload, pod: &Pod) -> WorkloadSpec {
     spec
 }
 
-/// A replica gets time to finish its requests only if it is removed from a set that goes on.
+/// A replica gets time to finish its requests only if its set (the inference workload that it
+/// belongs to) keeps running without it.
 fn drain_seconds(state: &State, workload: &Workload) -> u32 {
     let set = workload.member_of.and_then(|membership| state.workloads.get(&membership.set));
     let set_goes_on = set.is_some_and(|set| set.stage == Stage::Supervising);
@@ -132,7 +134,8 @@ impl AssignmentVersion {
     }
 }
 
-/// Returns the login of the node's agent and the message to send it, unless the node is deleted.
+/// Returns the login (public key) of the node's agent and the message to send it, unless the node
+/// is deleted.
 pub fn change<'a>(before: &State, after: &'a State, id: NodeId) -> Option<(&'a str, Placements)> {
     let node = after.nodes.get(&id)?;
     let node_before = before.nodes.get(&id);
@@ -155,8 +158,8 @@ pub fn change<'a>(before: &State, after: &'a State, id: NodeId) -> Option<(&'a s
         let assignment = assignment(after, workload, pod);
         changed_bytes += assignment.encoded_len();
         if changed_bytes > UNIT_BYTES {
-            // The change does not fit in a message. One without `previous_number` makes the agent
-            // ask for its assignments, which come in pages.
+            // The change does not fit in a message. A message without `previous_number` makes the
+            // agent ask for its assignments, which come in pages.
             return Some((&node.login, placements));
         }
         changed.push(assignment);

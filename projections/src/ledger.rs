@@ -31,7 +31,8 @@ pub struct Totals {
     /// The time that workloads spent waiting during the period.
     pub waiting_ms: u128,
     pub starts: u64,
-    /// The full length of the waits that ended in `starts`, including any part before the period.
+    /// The full length of the waits before the starts that `starts` counts, including any part
+    /// before the period.
     pub waited_ms: u128,
     pub preemptions: u64,
 }
@@ -79,7 +80,7 @@ struct UserLoad {
 #[derive(Default)]
 pub struct Ledger {
     pub totals: BTreeMap<Holder, Totals>,
-    /// The name of each id in a [`Holder`]. The present state lacks those that were deleted.
+    /// The name of each id in a [`Holder`]. The present state lacks the names of deleted objects.
     pub names: HashMap<u64, String>,
     /// The id of each project's cluster.
     pub clusters: HashMap<u64, u64>,

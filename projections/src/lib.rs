@@ -1,8 +1,8 @@
 //! The projections service, which reads the log and answers every query.
 //!
-//! `service` starts three followers: `live` keeps the current state and sends agents their `feed`,
-//! `audit` indexes the history, and `usage` records metrics over time. `queries` answers from
-//! those, and `views` turns the state into what users see.
+//! `service` starts three tasks that follow the log: `live` keeps the current state and tells
+//! agents what to run (`feed`), `audit` indexes the history, and `usage` records metrics over time.
+//! `queries` answers from those, and `views` turns the state into what users see.
 //!
 //! Everything stored here, except the usage history, can be deleted and rebuilt from the log. This
 //! crate never writes to the log.

@@ -3,7 +3,8 @@
 //! One task, [`Live::follow`], applies each commit, publishes the new state, sends agents their
 //! placement changes, and now and then saves a snapshot. A query takes a cheap clone of the state,
 //! so it sees whole commits only and never holds up that task. A state is published before its
-//! position is, so a query that has waited for a position finds a state at least that new.
+//! position (the number of its last commit) is, so a query that has waited for a position finds a
+//! state at least that new.
 
 use std::{
     collections::BTreeSet,
@@ -24,8 +25,9 @@ use tokio::{
 
 use crate::{feed, lock};
 
-/// A snapshot is taken after this many events, or after the numbers below for each workload and
-/// node if that is more. Snapshots then cost less than half as much as the events between them.
+/// A snapshot is taken after this many events, or, if that is more, after `EVENTS_PER_WORKLOAD` for
+/// each workload plus `EVENTS_PER_NODE` for each node. Snapshots then cost less than half as much
+/// as the events between them.
 const MIN_EVENTS_PER_SNAPSHOT: usize = 20_000;
 const EVENTS_PER_WORKLOAD: usize = 2;
 const EVENTS_PER_NODE: usize = 8;
@@ -137,7 +139,8 @@ impl Live {
 
     /// Follows the log until it turns out to be damaged.
     ///
-    /// Agents are told only of the commits after `head_at_start`, since earlier ones are old news.
+    /// Agents are told only of the commits after `head_at_start`, the log's newest position when
+    /// the service started.
     pub async fn follow(
         self: Arc<Self>,
         log: Log,
@@ -167,7 +170,8 @@ impl Live {
             for node in nodes_to_tell {
                 if let Some((login, placements)) = feed::change(&before, &state, node) {
                     let payload = placements.encode_to_vec().into();
-                    // An agent that misses one finds out from the next, or from its heartbeat.
+                    // An agent that misses a message finds out from the next, or from its
+                    // heartbeat.
                     public.publish(subjects::placements(login), payload).await.ok();
                 }
             }

@@ -13,7 +13,7 @@ use futures_util::StreamExt;
 
 use crate::{live::Live, views::non_empty};
 
-/// An agent's version is only shown, so a longer one is truncated.
+/// An agent's version is only shown, so one that is longer than this is truncated.
 const MAX_VERSION_CHARACTERS: usize = 64;
 
 /// Runs until the bus closes a subscription.
@@ -39,7 +39,8 @@ pub async fn listen(roster: Arc<Roster>, bus: Bus, live: Arc<Live>) -> anyhow::R
     }
 }
 
-/// Overrides the fields with which a gateway could pass for a control service.
+/// Decodes the announcement, and overrides the fields with which a gateway could pass for a control
+/// service.
 fn read_gateway_announcement(message: async_nats::Message) -> Option<Component> {
     let component = Incoming::from(message)?.decode("Component").ok()?;
     Some(Component {

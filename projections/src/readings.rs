@@ -11,7 +11,8 @@ impl Sources {
         let query_seconds =
             self.query_timings.read("query_seconds", "Answering a query, waits included", &[]);
         let mut readings = vec![query_seconds];
-        // The head is read first, so that commits made meanwhile do not count as lag.
+        // The log's newest position is read first, so that commits made meanwhile do not count as
+        // lag.
         let Ok(head) = self.log.head().await else { return readings };
         for (name, progress) in [("state", &self.live.progress), ("audit", &self.audit.progress)] {
             // A projection that has stopped at damage counts as lagging by the whole log.

@@ -1,9 +1,9 @@
 //! The `allot projections` process.
 //!
-//! At its start the service locks its folder, checks that the log has lost nothing that it has seen
-//! before, and loads the newest snapshot. It then follows the log and serves queries. If a task
-//! that it depends on fails, the whole process ends and its supervisor restarts it. On a clean stop
-//! it flushes its stores and saves a snapshot, so that the next start is quick.
+//! At its start the service locks its folder, checks that the log still has every commit that the
+//! service has seen before, and loads the newest snapshot. It then follows the log and serves
+//! queries. If a task that it depends on fails, the whole process ends and its supervisor restarts
+//! it. On a clean stop it flushes its stores and saves a snapshot, so that the next start is quick.
 
 use std::{
     fs::{self, File},
@@ -47,10 +47,10 @@ use crate::{
     usage::{self, Usage},
 };
 
-/// This includes the queries that are only waiting for new history or output.
+/// The limit also counts the queries that are only waiting for new history or output.
 const MAX_CONCURRENT_QUERIES: usize = 2_048;
 
-/// Damage comes slowly, and each scrub reads the whole log.
+/// A scrub checks the log for damage. It runs seldom, because it reads the whole log.
 const SCRUB_INTERVAL: Duration = Duration::from_secs(24 * 3_600);
 
 /// The first scrub waits until the service has had time to start.
@@ -179,7 +179,7 @@ fn announce(bus: &Bus, name: &str, guard: Arc<LossGuard>, gauges: StorageGauges)
 }
 
 /// Checks the log for damage. The services are spread over the bus's servers, so each checks only
-/// the replica that it is connected to.
+/// the copy of the log on the server that it is connected to.
 async fn scrub_periodically(bus: Bus, log: Log) {
     let mut delay = FIRST_SCRUB_DELAY;
     loop {
@@ -195,7 +195,8 @@ async fn scrub_periodically(bus: Bus, log: Log) {
 /// Returns once the task that writes a store has ended and the disk has free space.
 ///
 /// When sled fails, the service ends, and inspects its stores when it is restarted. On a full disk
-/// it would only fail again, so until there is space it goes on answering from the state.
+/// it would only fail again, so until there is space it goes on answering the queries that need
+/// only the state.
 async fn supervise_store(
     folder: &Path,
     name: &str,

@@ -1,4 +1,4 @@
-//! The gauges that show an operator trouble coming for the log: its size, disk, replicas and
+//! The gauges that give an operator early warning about the log: its size, disk, replicas and
 //! backups.
 
 use std::{path::PathBuf, time::Duration};
@@ -34,7 +34,7 @@ impl StorageGauges {
         let damaged = self.log.replica_warnings().len();
         add("log_replicas_damaged", "Replicas that it has found damaged", damaged as f64);
         if let Ok(account) = self.log.jetstream.query_account().await {
-            // The account is charged for every replica.
+            // The NATS account's figure counts every replica (each server's copy).
             let bytes = account.storage / self.log.replicas as u64;
             add(
                 "bus_store_bytes",
@@ -74,7 +74,8 @@ impl StorageGauges {
         })
     }
 
-    /// Warns if the bus's limit exceeds the disk. `allot init` sets it without seeing the disks.
+    /// Warns if the bus's storage limit exceeds the disk. `allot init` sets the limit without
+    /// seeing the disks.
     pub fn warning(&self, service: &str) -> Option<String> {
         if self.max_store_bytes? < self.disk()?.size_bytes {
             return None;

@@ -1,4 +1,4 @@
-//! Deleting the uploads that no workload uses any more.
+//! Deleting the uploads (users' folders, stored on the bus) that no workload uses any more.
 
 use std::sync::Arc;
 
@@ -15,7 +15,8 @@ use crate::live::Live;
 pub async fn run(uploads: Uploads, live: Arc<Live>, log: Log) {
     loop {
         tokio::time::sleep(SPARED_FOR).await;
-        // A sweep fails until the first upload creates the stream. The next one makes up for it.
+        // A sweep fails until the first upload creates the JetStream stream. Any failure is
+        // ignored, because the next sweep does the same work.
         sweep(&uploads, &live, &log).await.ok();
     }
 }

@@ -1,4 +1,5 @@
-//! Opens sealed values by asking a control service, since only those have the key.
+//! Decrypts sealed values, which are the secrets in the log. It asks a control service to do so,
+//! since only control services have the key.
 //!
 //! The control service does not check permissions, so a query must do that first.
 

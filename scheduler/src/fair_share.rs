@@ -1,11 +1,12 @@
 //! Fair share: how much of a pool each department and project is entitled to.
 //!
 //! Each resource is divided separately, in two levels: the pool's ready nodes among the
-//! departments, and then each department's share among its projects. At both levels a queue first
-//! gets its quota, or its demand if that is less. The surplus goes to the highest rank that wants
-//! it, and is split within a rank by weighted max-min fairness: in proportion to the weights, with
-//! what one queue does not need going to the others. Under time-based fair share, a queue that has
-//! used more than its part lately has its weight lowered.
+//! departments, and then each department's share among its projects. At both levels a queue (a
+//! department or project in one pool) first gets its quota, or its demand if that is less. The
+//! surplus goes to the queues of the highest rank (a setting of each queue) that want it, and is
+//! split within a rank by weighted max-min fairness: in proportion to the weights, with what one
+//! queue does not need going to the others. Under time-based fair share, a queue that has used more
+//! than its part lately has its weight lowered.
 //!
 //! A share starts and stops nothing by itself. It decides the order in which queues are served, and
 //! who may reclaim capacity from whom. All arithmetic is fixed-point, so that it is reproducible.
@@ -188,7 +189,8 @@ fn adjust_weights(claims: &mut [Claim], fairness: Option<TimeFairness>) {
             };
             claim.weight = ((1000 + k) * weight_fraction).saturating_sub(k * use_fraction) / 1000;
         } else if total_weight > MAX_TOTAL_WEIGHT && claim.weight > 0 {
-            // A small weight must not round down to 0, which would put the queue in a later tier.
+            // A small weight must not round down to 0, which would put the queue behind all that
+            // have a weight.
             claim.weight = weight_fraction.max(1);
         }
     }

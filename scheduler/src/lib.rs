@@ -30,15 +30,16 @@ pub use explain::{Explainer, QueueFigures};
 use index::Index;
 use pass::Pass;
 
-/// A state and its scheduler. The writer, the simulator and dry runs all drive one of these.
+/// A state and its scheduler. The leading control service, the simulator and dry runs all drive one
+/// of these.
 #[derive(Clone)]
 pub struct Engine {
     state: State,
     index: Index,
     /// What has changed in the state since the index was last refreshed.
     touched: Touched,
-    /// The workloads that the domain's [`reconcile`] has yet to look at, such as a set that may need
-    /// more or fewer members.
+    /// The workloads that the domain's [`reconcile`] has yet to look at, such as a sweep or an
+    /// inference workload that may need more or fewer jobs or replicas.
     to_reconcile: BTreeSet<WorkloadId>,
 }
 
@@ -53,8 +54,9 @@ impl Engine {
         &self.state
     }
 
-    /// Lets the caller change the receipts and the log's head. The index does not learn of changes
-    /// made this way, so they must be to fields that the scheduler does not read.
+    /// Lets the caller change the receipts of commands and the log's head (its newest commit). The
+    /// index does not learn of changes made this way, so they must be to fields that the scheduler
+    /// does not read.
     pub fn unindexed_state(&mut self) -> &mut State {
         &mut self.state
     }
@@ -105,8 +107,9 @@ impl Engine {
         }
     }
 
-    /// A workload that this touches again waits for the next call, so that a new replica has had a
-    /// chance to be placed before its set is looked at again.
+    /// Reconciles each workload in `to_reconcile`. One that needs it again as a result waits for
+    /// the next call, so that a new replica has a chance to be placed before its inference workload
+    /// is looked at again.
     fn reconcile_each_once(
         &mut self,
         tx: &mut Transaction,

@@ -121,7 +121,8 @@ impl Agents {
             if workload.spec().restart_policy() == RestartPolicy::Always {
                 return;
             }
-            // Each member of a set, such as a run of a sweep, has the run times of its set.
+            // A job of a sweep, or a replica of a served model, has the run times of the workload
+            // that it belongs to.
             if let Some(membership) = workload.member_of
                 && let Some(set) = self.progress.get(&membership.set)
             {

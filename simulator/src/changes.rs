@@ -1,4 +1,5 @@
-//! Makes a scenario from a recording, with the quotas, pools or nodes that the user wants to try.
+//! Makes a scenario from a recording of a cluster's history, with the quotas, pools or nodes that
+//! the user wants to try.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -93,8 +94,8 @@ impl Changes {
         Ok(changes)
     }
 
-    /// Returns the changes for the run to compare with. It changes nothing but has the same restart
-    /// cost, which describes the workloads and not the cluster.
+    /// Returns the changes for the baseline simulation. They are empty except for the restart cost,
+    /// which describes the workloads and not the cluster.
     pub fn baseline(&self) -> Self {
         Self { restart_cost: self.restart_cost, ..Self::default() }
     }

@@ -4,7 +4,7 @@
 //! drops what the scheduler decided, since a rerun decides that again. It replays the log from the
 //! first event, so that it knows the state when the recorded period begins. It recreates that state
 //! as the first steps, and then translates each further event. A workload's run time is the total
-//! time for which it was placed. One that never reached its end runs forever.
+//! time for which it was placed. A workload that had not ended when the history ends runs forever.
 
 use std::collections::BTreeMap;
 
@@ -63,7 +63,8 @@ impl Recorder {
         }
     }
 
-    /// Takes the next entry. It must be given every entry of the history, in order, with its event.
+    /// Takes the next entry. The recorder must be given every entry of the history, in order, with
+    /// its event.
     pub fn record(&mut self, entry: &HistoryEntry) -> Result<(), Refusal> {
         let event = entry.event.as_ref().ok_or(Corrupt::UnknownKind)?;
         let kind = event.change.as_ref().and_then(|change| change.kind.as_ref());
@@ -232,7 +233,8 @@ impl Recorder {
         {
             return self.translate_submitted_workload(before, old, kind);
         }
-        // Deleting a set deletes its members, which have no events of their own for that.
+        // Deleting a set (a sweep or an inference workload) deletes its members, which have no
+        // events of their own for that.
         if let (Some(set), Kind::WorkloadDeleted(_)) = (old, kind) {
             for member in before.members(set) {
                 self.translate_workload(before, member.id(), kind);
@@ -358,8 +360,9 @@ impl Recorder {
     }
 }
 
-/// Returns whether a workload has reached the scheduler. A set never does, although its members do.
-/// Neither does a workload that is still held before its first run, or that awaits others.
+/// Returns whether a workload has reached the scheduler. A set (a sweep or an inference workload)
+/// never does, although its jobs or replicas do. Neither does a workload that is still held back
+/// before its first attempt, or that waits for other workloads.
 fn is_schedulable(workload: &Workload) -> bool {
     workload.set.is_none()
         && workload.awaited.is_empty()

@@ -78,7 +78,7 @@ impl Summary {
                 project.count(workload, now, deleted_at);
             }
         };
-        // A set is not counted, because its members are.
+        // A set (a sweep or an inference workload) is not counted, because its members are.
         for workload in state.workloads.values().filter(|workload| workload.set.is_none()) {
             count(workload, None);
         }

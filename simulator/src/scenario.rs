@@ -22,7 +22,8 @@ pub struct Scenario {
     pub setup: Vec<Step>,
     /// What happens afterwards. A step that is refused is reported, and the simulation continues.
     pub steps: Vec<Step>,
-    /// When to stop. By default the simulation stops once no step is left and no run will end.
+    /// When to stop. By default the simulation stops once no step is left and no running pod is due
+    /// to end.
     pub until: Option<Time>,
     /// How much progress a workload loses each time it is interrupted.
     pub restart_cost: Time,

@@ -57,7 +57,7 @@ pub struct Simulation {
     pub refused: Vec<Refused>,
     /// The longest that one scheduling pass took, in real time.
     pub slowest_pass: Duration,
-    /// The summary counts these too, although the state no longer has them.
+    /// The deleted workloads, which the summary counts although the state no longer has them.
     pub(crate) deleted: Vec<DeletedWorkload>,
     /// The GPU time that the ready nodes have offered so far.
     pub(crate) capacity_gpu_ms: f64,
@@ -269,7 +269,8 @@ impl Simulation {
         Ok(results)
     }
 
-    /// Keeps the workloads that `events` deleted. For a set, it keeps the members.
+    /// Keeps the workloads that `events` deleted. For a set (a sweep or an inference workload), it
+    /// keeps the members.
     fn record_deletions(&mut self, before: State, events: &[Event]) {
         let mut ids = BTreeSet::new();
         for kind in changes(events) {

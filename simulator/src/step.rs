@@ -8,7 +8,8 @@ pub struct Step {
     /// When the step happens, in milliseconds from the start of the simulation.
     pub at: Time,
     pub change: Change,
-    /// The line of the user's file that defines the step. Recorded steps have none.
+    /// The line of the user's file that defines the step. Steps that are replayed from a log have
+    /// none.
     pub line: Option<u32>,
 }
 

@@ -184,7 +184,7 @@ fn restrict_to_creator_binds_peers_but_not_administrators() {
     let mut unrestricted = restricted.clone();
     unrestricted.set_up(json!({"updateSettings": {"restrictToCreator": false}}));
 
-    // A new user of the creator's name is someone else.
+    // A new user who has the creator's name does not count as the creator.
     let mut replaced = restricted.clone();
     replaced.set_up(json!({"deleteUser": {"name": "owner"}}));
     replaced.add_user("owner", "ai-practitioner", "project/p");

@@ -24,7 +24,8 @@ pub fn kind_name(case: &Value) -> &str {
     case.as_object().unwrap().keys().next().unwrap()
 }
 
-/// Creates the objects that the rows act on. The node `n` gets the login `login('N')`.
+/// Creates the objects that the rows act on. The node `n` gets `login('N')` as its login, which is
+/// its public key on the bus.
 pub fn create_objects(account: &mut Account) -> Ids {
     let submit = |kind: &str| {
         json!({"submitWorkload": {

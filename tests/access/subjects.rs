@@ -12,7 +12,7 @@ use super::{Account, PASSWORD_HASH, login, rule, secret_hash};
 
 #[test]
 fn restoring_the_administrator_gives_nothing_to_whoever_took_the_name() {
-    // Without its rule, `admin` is an ordinary user who happens to have that name.
+    // Without its access rule, `admin` is an ordinary user who happens to have that name.
     let mut tx = Transaction::by(ActorType::Control, Account::new().state, 0);
     let rule_id = *tx.state.access.rules.keys().next().unwrap();
     let old_user_id = tx.state.user_named("admin").unwrap().subject.id;

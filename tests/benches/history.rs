@@ -102,7 +102,7 @@ async fn main() {
     let jobs = write_log(&mut author).await;
     let commits = author.state().head.position;
 
-    // The first query succeeds once the projections have read the whole log.
+    // The first query succeeds once the projections service has read the whole log.
     let began = Instant::now();
     println!("{} events in {commits} commits, of {jobs} jobs", author.state().last_event_id);
     author.finish(&mut cluster);

@@ -105,7 +105,7 @@ impl Gpu {
     }
 
     /// Whether this process is allowed to open the GPU's device file. No driver is behind the file,
-    /// so opening it fails in any case, and only the kind of error tells.
+    /// so opening it fails in any case, and only the kind of error shows whether access was denied.
     fn is_accessible(&self) -> bool {
         let minor = read_number(&self.folder.join("minor"));
         match File::open(format!("/dev/nvidia{minor}")) {

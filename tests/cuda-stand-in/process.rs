@@ -156,8 +156,9 @@ impl Process {
         Ok(graph)
     }
 
-    /// Invalidates every capture in progress. The tests thereby notice when the hook library makes
-    /// a call that would break a program's capture.
+    /// Invalidates every capture in progress. The tests thereby notice when the hook, Allot's
+    /// library that intercepts a pod's CUDA calls, makes a call that would break a program's
+    /// capture.
     pub fn invalidate_captures(&mut self) {
         self.invalidated_captures.extend(self.captures.keys());
     }

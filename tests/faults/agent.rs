@@ -25,11 +25,12 @@ pub struct Node {
     agent_starts_at: Time,
 }
 
-/// Does for one life of the agent what the async shell does in the product.
+/// Carries out the agent's I/O from its start until it crashes, as async code does in the product.
 struct Driver {
     address: Address,
     agent: Agent,
-    /// The runs whose end the agent has yet to hear of, with what it last heard of each.
+    /// The runs (attempts of a pod) whose end the agent has not been told of yet, each with the
+    /// progress that the agent was last told.
     followed: BTreeMap<RunKey, Progress>,
     /// Every run that this agent has started or adopted.
     known_runs: BTreeSet<RunKey>,
@@ -202,7 +203,7 @@ impl Driver {
     }
 
     /// Polls until the agent has nothing more to do. One round is not enough, because a run that
-    /// is followed from its record may have ended already.
+    /// the agent asks to start may have ended already, according to the machine's record of it.
     fn act(&mut self, machine: &mut Machine, world: &mut World) {
         loop {
             for input in self.observe_runs(machine) {

@@ -8,10 +8,10 @@ use super::{
     simulation::Simulation,
 };
 
-/// The cluster is set up by then.
+/// When the first fault may strike. The cluster is set up by then.
 pub const FAULTS_BEGIN: Time = SECOND;
 
-/// Every fault is over by then, though messages may still be on their way.
+/// When the last fault is over, though messages may still be on their way.
 pub const FAULTS_END: Time = 28 * SECOND;
 
 const HOUR: Time = 3_600 * SECOND;
@@ -33,12 +33,14 @@ enum Fault {
 
 pub struct Chaos {
     faults: Vec<Fault>,
+    /// Whether a [`Fault::Ambush`] is waiting for the next publish.
     lies_in_ambush: bool,
     pub due_at: Time,
 }
 
 impl Chaos {
-    /// Each seed leaves some kinds out, since one kind can keep another from having any effect.
+    /// Chooses the kinds of fault for a seed. Each seed leaves some kinds out, since one kind can
+    /// keep another from having any effect.
     pub fn new(network: &mut Network) -> Self {
         use Fault::*;
         let all = [
@@ -63,6 +65,7 @@ impl Chaos {
 }
 
 impl Simulation {
+    /// Injects the next random fault, or ends the faults once [`FAULTS_END`] is reached.
     pub fn wreak_havoc(&mut self) {
         let network = &mut self.world.network;
         if network.now >= FAULTS_END {
@@ -83,6 +86,7 @@ impl Simulation {
         }
     }
 
+    /// Strikes the writer that has just published, if a [`Fault::Ambush`] is waiting.
     pub fn spring_ambush(&mut self, publisher: Address) {
         if std::mem::take(&mut self.chaos.lies_in_ambush) {
             self.world.network.note("a writer was struck with a publish in flight");
@@ -111,7 +115,8 @@ impl Simulation {
 
     fn strike(&mut self, fault: Fault, victim: Address) {
         let network = &mut self.world.network;
-        // Within the lease, beyond it, and beyond the time after which a node is given up.
+        // A fault may be shorter than the writer's lease, longer than the lease, or longer than the
+        // silence after which a node counts as lost.
         let longest = network.pick(&[
             SECOND,
             5 * SECOND,

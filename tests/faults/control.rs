@@ -30,7 +30,8 @@ use super::{
 /// A leader that is still due after this many polls without an output would spin.
 const MAX_IDLE_POLLS: usize = 100;
 
-/// The public key is in the log, so a new key would make each run differ.
+/// Encrypts secrets for the log. Its key is fixed, because the public key is in the log and a new
+/// one would make each simulation differ.
 static SEALER: LazyLock<Arc<Sealer>> = LazyLock::new(|| {
     Arc::new(Sealer::new(&XKey::new_from_raw([7; 32]).seed().unwrap(), &[]).unwrap())
 });
@@ -46,7 +47,7 @@ enum Role {
     Leading(Box<Shell>),
 }
 
-/// Does for the leader what the service's async shell does.
+/// Carries out the leader's I/O and timers, as the control service's async code does.
 struct Shell {
     address: Address,
     leader: Leader<Envelope>,
@@ -57,8 +58,8 @@ struct Shell {
     renews_at: Time,
     polls_at: Time,
     call: Option<StreamCall>,
-    /// When each login's last heartbeat was answered. This is kept apart from the watch, to check
-    /// it.
+    /// When each node's last heartbeat was answered, by its login (public key). This is kept apart
+    /// from the product's liveness `watch`, so that the watch can be checked against it.
     last_heard: BTreeMap<String, Time>,
     began_at: Time,
 }
@@ -125,7 +126,8 @@ impl Process for Control {
             Role::Standby { state, polls_at } => {
                 *polls_at = now + millis(POLL_EVERY);
                 if world.network.reaches_bus(address) && world.stream.claim_lease(address, now) {
-                    // Reading only now leads to the same state as following all along, sooner.
+                    // A real standby follows the log all along. Reading it only at the takeover
+                    // gives the same state with less work.
                     while state.head.position < world.stream.head() {
                         world.stream.read_next(state);
                     }
@@ -260,7 +262,8 @@ impl Shell {
         }
     }
 
-    /// A leader that is idle after one of these answers has accepted it, and any other was fenced.
+    /// Counts how the leader took the stream's answer. A leader that is idle now has accepted the
+    /// answer. One that is not was fenced: another writer has taken over.
     fn note_outcome(&self, answer: &StreamAnswer, network: &mut Network) {
         match (answer, self.leader.is_idle()) {
             (StreamAnswer::Commit(_), true) => {

@@ -17,7 +17,7 @@ use super::{
 };
 
 impl Simulation {
-    /// The error says what has yet to settle.
+    /// Checks that the cluster has converged. The error says what has yet to settle.
     pub fn check_converged(&self) -> Result<()> {
         let oracle = &self.world.oracle;
         let state = &oracle.state;
@@ -50,7 +50,7 @@ impl Simulation {
         };
         let written = writer
             .committed_state()
-            .filter(|own| own.head == state.head)
+            .filter(|committed| committed.head == state.head)
             .context("the writer is busy")?;
         assert_eq!(
             digest(written),
@@ -61,7 +61,8 @@ impl Simulation {
     }
 }
 
-/// The log and the machine agree on the GPUs, on what runs and how, and on how the rest ended.
+/// Checks that the log and the machine agree on the GPUs, on which pods run and with what status,
+/// and on how the other pods ended.
 fn check_machine(machine: &Machine, oracle: &Oracle) -> Result<()> {
     let state = &oracle.state;
     let node = state
@@ -102,8 +103,8 @@ fn check_machine(machine: &Machine, oracle: &Oracle) -> Result<()> {
         }
     }
 
-    let own = oracle.ended.iter().filter(|(run, _)| oracle.placed[*run] == machine.name);
-    for (run, end) in own.filter(|(_, end)| end.cause() != EndCause::Lost) {
+    let ended_here = oracle.ended.iter().filter(|(run, _)| oracle.placed[*run] == machine.name);
+    for (run, end) in ended_here.filter(|(_, end)| end.cause() != EndCause::Lost) {
         let record = machine.ended.iter().find(|(key, _)| key.1 == *run);
         assert_eq!(
             *end,

@@ -1,4 +1,5 @@
-//! A node's GPUs, and its runs with their records. They outlive the agent.
+//! A node's GPUs, and its runs (attempts of a pod), both running and ended. All of these outlive a
+//! crash of the agent.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ pub struct Machine {
     pub name: String,
     pub inventory: Inventory,
     pub running: BTreeMap<RunKey, Run>,
-    /// With whether each had started.
+    /// For each run that has ended, whether it had started, and how it ended.
     pub ended: BTreeMap<RunKey, (bool, PodEnd)>,
     pub due_at: Time,
 }
@@ -42,8 +43,8 @@ pub fn node_name(number: usize) -> String {
     format!("n{number}")
 }
 
-/// Programs do nothing of their own accord after the faults, so that there is a state to converge
-/// on.
+/// Returns `time`, or [`NEVER`] if the faults are over by then. Programs stop changing by
+/// themselves after the faults, so that there is a state to converge on.
 fn while_faults_last(time: Time) -> Time {
     if time < FAULTS_END { time } else { NEVER }
 }
@@ -81,7 +82,8 @@ impl Machine {
         self.check_owners(network);
     }
 
-    /// The log may count a GPU as free while a process still has it. Here only the processes count.
+    /// Checks that the running processes overcommit no GPU. The log is not consulted, since it may
+    /// count a GPU as free while a process still has it.
     fn check_owners(&self, network: &mut Network) {
         for gpu in &self.inventory.gpus {
             let share = |run: &Run| {
@@ -116,7 +118,7 @@ impl Machine {
         self.ended.extend(runs.into_iter().map(|(key, run)| (key, (run.started, interrupted()))));
     }
 
-    /// If one has failed already, it is mended instead.
+    /// Makes a random GPU fail, or mends the failed GPU if there is one.
     pub fn fail_or_mend_a_gpu(&mut self, network: &mut Network) {
         let gpus = &mut self.inventory.gpus;
         if gpus.iter_mut().find_map(|gpu| gpu.withheld.take()).is_none() {
@@ -145,7 +147,7 @@ impl Machine {
         for (key, run) in self.running.extract_if(.., |_, run| run.ends_at <= now) {
             let exit_code = Some(network.pick(&[0, 0, 1]));
             let exited = PodEnd { cause: EndCause::Exited.into(), exit_code, ..PodEnd::default() };
-            // A program may end by itself just as it is told to.
+            // A program may end by itself just as it is told to stop.
             let end = if run.is_stopping && network.chance(90) { interrupted() } else { exited };
             network.trace(|| format!("{}: {:?} ends with {end:?}", self.name, key.1));
             self.ended.insert(key, (run.started, end));

@@ -26,7 +26,8 @@ use simulation::Simulation;
 
 const DEFAULT_SEEDS: Range<u64> = 0..200;
 
-/// Seeds that stopped leading to one of these would pass, and show nothing.
+/// Situations that must each arise under at least one default seed. Otherwise the test could stop
+/// covering one of them and still pass.
 const MUST_HAPPEN: &[&str] = &[
     "a message was lost",
     "a message was repeated",
@@ -76,7 +77,7 @@ const MUST_HAPPEN: &[&str] = &[
     "a running workload was deleted",
 ];
 
-/// `FAULT_SEEDS` is one seed, or `FROM..TO`.
+/// Returns the seeds in the environment variable `FAULT_SEEDS`, which is one seed or `FROM..TO`.
 fn chosen_seeds() -> Option<Range<u64>> {
     let text = env::var("FAULT_SEEDS").ok()?;
     let number = |text: &str| text.parse::<u64>().expect("FAULT_SEEDS is a number, or FROM..TO");

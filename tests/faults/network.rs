@@ -15,7 +15,7 @@ pub const NODES: usize = 3;
 pub const SECOND: Time = 1_000;
 pub const NEVER: Time = Time::MAX;
 
-/// What a right clock shows when a run begins.
+/// What a correct wall clock shows when a simulation begins.
 const FIRST_DATE: Time = 1_800_000_000_000;
 
 pub fn millis(duration: Duration) -> Time {
@@ -39,6 +39,7 @@ impl Address {
             .chain((0..NODES).map(Self::Node))
     }
 
+    /// Returns this host's index in [`Network::hosts`].
     fn place(self) -> usize {
         match self {
             Self::Stream => 0,
@@ -49,7 +50,7 @@ impl Address {
         }
     }
 
-    /// Shaped like a public key.
+    /// Returns this host's identity on the bus, a string that is shaped like a public key.
     pub fn login(self) -> String {
         format!("U{}", char::from(b'A' + self.place() as u8).to_string().repeat(55))
     }
@@ -66,7 +67,8 @@ pub enum Message {
     Placements(Placements),
     ToStream(StreamRequest),
     FromStream(StreamAnswer),
-    /// A reader opens a consumer at this position. Its deliveries bear this request's inbox.
+    /// A reader opens a consumer at this position in the log. The consumer's deliveries carry this
+    /// request's inbox number.
     OpenConsumer(u64),
     /// `number` counts the consumer's deliveries from 1.
     Delivery {
@@ -101,18 +103,19 @@ impl fmt::Display for Message {
 pub struct Envelope {
     pub from: Address,
     pub to: Address,
-    /// Each try of a request has its own, and the answer bears it.
+    /// Matches an answer to its request. Each try of a request has a new number, which the answer
+    /// repeats.
     pub inbox: u64,
     pub message: Message,
 }
 
 pub struct Host {
     pub address: Address,
-    /// When its process next has something to do by itself.
+    /// When the host's process next has something to do by itself.
     pub due_at: Time,
     pub frozen_until: Time,
     pub cut_off_until: Time,
-    /// While it is cut off its messages wait in a socket's buffer, and are not lost.
+    /// Whether messages wait in a socket's buffer while the host is cut off, instead of being lost.
     pub buffers: bool,
     pub clock_error: Time,
     pub clock_wrong_until: Time,
@@ -127,12 +130,13 @@ pub struct Weather {
 }
 
 pub struct Network {
-    /// Milliseconds since the run began, on a clock that never jumps.
+    /// Milliseconds since the simulation began, on a clock that never jumps.
     pub now: Time,
     pub random: Rng,
     pub hosts: Vec<Host>,
     pub weather: Weather,
     pub last_late_arrival: Time,
+    /// How many times each situation that was passed to [`Self::note`] has arisen.
     pub happened: BTreeMap<&'static str, u64>,
     traces: bool,
     in_flight: BTreeMap<(Time, u64), Box<Envelope>>,
@@ -209,7 +213,7 @@ impl Network {
         *self.happened.entry(what).or_default() += 1;
     }
 
-    /// Returns the inbox of the answer.
+    /// Sends a request, and returns the inbox number that its answer will carry.
     pub fn request(
         &mut self,
         from: Address,
@@ -252,8 +256,8 @@ impl Network {
     fn dispatch(&mut self, mut leaves_at: Time, envelope: Envelope, percent_late: u32) {
         if self.chance(percent_late) {
             self.note("a message came late");
-            let most = self.pick(&[SECOND / 2, 3 * SECOND, 15 * SECOND]);
-            leaves_at += self.random.i64(0..most);
+            let max_delay = self.pick(&[SECOND / 2, 3 * SECOND, 15 * SECOND]);
+            leaves_at += self.random.i64(0..max_delay);
         }
         let arrives_at = leaves_at + self.random.i64(1..10);
         if leaves_at > self.now {

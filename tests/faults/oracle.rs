@@ -1,5 +1,5 @@
-//! Reads each commit as it is stored, and holds the log, the answers and the agents to what must
-//! always be true.
+//! Reads each commit as it is stored, and checks the invariants of the log, of the answers to
+//! commands, and of the agents.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,13 +18,13 @@ use super::{network::Network, stream::Stream};
 
 #[derive(Default)]
 pub struct Oracle {
-    /// As of the log's head.
+    /// The state after the newest commit.
     pub state: State,
-    /// The position at which each of the users' commands took effect.
+    /// The log position at which each of the users' commands took effect.
     applied: BTreeMap<String, u64>,
-    /// The first that each was given.
+    /// The answer that each command was given, by the command's id. Later answers must equal it.
     answers: BTreeMap<String, Reply>,
-    /// With the name of the node.
+    /// Every run (one attempt of one pod) that was placed, with the name of its node.
     pub placed: BTreeMap<PodRun, String>,
     started: BTreeSet<PodRun>,
     pub ended: BTreeMap<PodRun, PodEnd>,
@@ -52,7 +52,7 @@ impl Oracle {
             Kind::Exported(_) => {
                 let id = &event.command_id;
                 assert!(
-                    self.answers.get(id).is_none_or(|own| own.refusal.is_none()),
+                    self.answers.get(id).is_none_or(|reply| reply.refusal.is_none()),
                     "{id} was refused, and then applied"
                 );
                 self.applied.insert(id.clone(), self.state.head.position).is_none()
@@ -105,7 +105,8 @@ impl Oracle {
             }
             Some(_) => assert_eq!(self.applied.get(id), None, "{id} was applied, and then refused"),
         }
-        // A spec is looked up for each answer, and its workload may have gone since.
+        // Specs are left out of the comparison. They are looked up anew for each answer, and the
+        // workload may have been deleted between two answers.
         let mut reply = reply.clone();
         reply.results.iter_mut().for_each(|result| result.spec = None);
         if let Some(earlier) = self.answers.insert(id.to_owned(), reply) {

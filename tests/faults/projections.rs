@@ -1,4 +1,5 @@
-//! A projections service: the product's sequencer and placement feed, on the simulated network.
+//! A projections service: the product's sequencer (which keeps commits in order) and placement feed
+//! (which tells agents what to run), on the simulated network.
 
 use allot_bus_schemas::Answer;
 use allot_domain::{State, Time, access::authenticate, heartbeats};
@@ -25,9 +26,11 @@ struct Running {
     state: State,
     sequencer: Sequencer,
     consumer_inbox: u64,
-    /// This was the log's head when the service started. Agents are told only of later commits.
+    /// The position of the newest commit when the service started. Agents are told only of later
+    /// commits.
     head_at_start: u64,
-    /// Each query is answered once the state has reached what was the head when it came.
+    /// The unanswered queries, each with the position of the newest commit when it arrived. A query
+    /// is answered once the state has reached that position.
     queries: Vec<(u64, Envelope)>,
 }
 

@@ -1,4 +1,5 @@
-//! One run: whatever is due next happens, until the faults are over and the cluster has converged.
+//! One simulation: whatever is due next happens, until the faults are over and the cluster has
+//! converged.
 
 use std::{
     collections::BTreeMap,
@@ -24,17 +25,18 @@ use super::{
     users::Users,
 };
 
-/// From the end of the faults. The latest messages take a third of it to arrive.
+/// How long the cluster has to converge after the faults end. The most delayed messages take a
+/// third of this time to arrive.
 const TIME_TO_CONVERGE: Time = 60 * SECOND;
 
-/// No run needs a tenth of these.
+/// More steps than this mean that the cluster never rests. No simulation needs a tenth as many.
 const MAX_STEPS: u32 = 200_000;
 
 /// What the processes have in common.
 pub struct World {
     pub network: Network,
     pub stream: Stream,
-    /// The projections' latest, from which every service starts.
+    /// The latest snapshot that a projections service has saved, from which every service starts.
     pub snapshot: State,
     pub oracle: Oracle,
 }
@@ -56,16 +58,18 @@ pub struct Simulation {
     deliveries: DefaultHasher,
 }
 
+/// What happened in one simulation. The same seed always gives the same story.
 #[derive(Debug, PartialEq)]
 pub struct Story {
     pub happened: BTreeMap<&'static str, u64>,
-    /// Its hash, which stands for the whole log.
+    /// The hash of the last commit, which stands for the whole log.
     pub last_commit: [u8; 32],
     /// A hash of who got a message from whom, and when.
     deliveries: u64,
 }
 
-/// The writer carries on after a fault in the scheduler, and only logs it.
+/// Fails the test when the product logs an error. The writer only logs a fault in the scheduler and
+/// carries on, so the fault would otherwise go unnoticed.
 struct FailOnError;
 
 impl<S: Subscriber> Layer<S> for FailOnError {
@@ -78,7 +82,7 @@ impl<S: Subscriber> Layer<S> for FailOnError {
 }
 
 impl Simulation {
-    /// Panics as soon as a promise is broken.
+    /// Runs the simulation for one seed. Panics as soon as an invariant is broken.
     pub fn play(seed: u64, traces: bool) -> Story {
         let _errors =
             tracing::subscriber::set_default(tracing_subscriber::registry().with(FailOnError));
@@ -153,7 +157,7 @@ impl Simulation {
     }
 
     fn wake(&mut self, address: Address) {
-        let leaders = |own: &Self| own.controls.iter().filter_map(Control::writer).count();
+        let leaders = |this: &Self| this.controls.iter().filter_map(Control::writer).count();
         let led_before = leaders(self);
         let (process, world) = self.process(address);
         process.wake(world);

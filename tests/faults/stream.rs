@@ -53,7 +53,8 @@ impl Stream {
         touched
     }
 
-    /// Returns whether the caller holds the lease now. A service that has restarted inherits it.
+    /// Returns whether the caller holds the lease now. A service that has restarted inherits the
+    /// lease that it held before.
     pub fn claim_lease(&mut self, claimant: Address, now: Time) -> bool {
         let is_free = self.lease.is_none_or(|(holder, until)| until <= now || holder == claimant);
         if is_free {

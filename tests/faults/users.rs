@@ -13,18 +13,22 @@ use super::{
     work::{Work, last_wish, setting},
 };
 
-/// The first writer leads by then.
+/// When the command that sets up the cluster is sent. The first writer leads by then.
 const SETTING_AT: Time = 200;
 
 #[derive(Default)]
 pub struct Users {
     work: Work,
+    /// When the next new command is sent.
     wishes_at: Time,
-    /// With their commands' ids.
+    /// The calls that await an answer, each with its command's id.
     calls: Vec<(String, Call)>,
-    /// Each try's command, so that an answer is checked even if nobody waits for it any more.
+    /// The id of the command that each try carried, so that an answer is checked even if nobody
+    /// waits for it any more.
     commands_by_inbox: BTreeMap<u64, String>,
+    /// The id of the latest command that was sent after the faults.
     last_wish: Option<String>,
+    /// Whether a command that was sent after the faults has been accepted.
     pub are_served_again: bool,
 }
 
@@ -33,8 +37,8 @@ impl Users {
         Self { wishes_at: SETTING_AT, ..Self::default() }
     }
 
-    /// Each command also records an export. That leaves an event each time it is applied, whatever
-    /// else it does.
+    /// Sends a command, and returns its id. A `RecordExport` action is added, so that the command
+    /// leaves an event each time it is applied, whatever its other actions do.
     fn send(&mut self, mut actions: Vec<Action>, network: &mut Network) -> String {
         actions
             .push(Kind::RecordExport(Export { what: "a mark".into(), ..Export::default() }).into());
@@ -98,7 +102,7 @@ impl Process for Users {
             Some(refusal) if refusal.code() == ErrorCode::NoSpace => {
                 network.note("a command was refused for lack of space")
             }
-            // Like a transient one, it says nothing of what became of the other tries.
+            // Like a transient refusal, this one does not say what became of the other tries.
             Some(refusal) if refusal.field == "id" => {
                 network.note("a command's id was refused for its date")
             }

@@ -9,7 +9,8 @@ use super::{
     network::{Address, NODES, Network, SECOND},
 };
 
-/// Far below the default, so that a short run sees nodes given up.
+/// How long a node may be silent before it counts as lost. This is far below the default, so that
+/// nodes are lost in a short simulation.
 pub const NODE_LOST_AFTER: Time = 8 * SECOND;
 
 const PROJECTS: [&str; 3] = ["p0", "p1", "p2"];
@@ -19,19 +20,26 @@ fn action(json: Value) -> Action {
 }
 
 fn project(name: &str, network: &mut Network) -> Value {
-    json!({"applyProject": {"name": name, "quota": {"default": {"gpu": {"deserved": network.pick(&[0, 2, 2, 4])}}}}})
+    let gpus = network.pick(&[0, 2, 2, 4]);
+    json!({"applyProject": {"name": name, "quota": {"default": {"gpu": {"deserved": gpus}}}}})
 }
 
+/// Returns the actions that set up the cluster, its pool, its projects and its nodes.
 pub fn setting(network: &mut Network) -> Vec<Action> {
     let cluster = json!({
-        "nodeNotReadyAfter": "6s", "nodeLostAfter": format!("{}s", NODE_LOST_AFTER / SECOND), "keepFinishedFor": "10s",
+        "nodeNotReadyAfter": "6s",
+        "nodeLostAfter": format!("{}s", NODE_LOST_AFTER / SECOND),
+        "keepFinishedFor": "10s",
     });
     let pool = json!({
-        "name": "default", "minRuntime": network.pick(&["0s", "0s", "5s"]), "consolidation": network.chance(50),
+        "name": "default",
+        "minRuntime": network.pick(&["0s", "0s", "5s"]),
+        "consolidation": network.chance(50),
         "reserveAfter": network.pick(&["never", "5s"]),
     });
-    let nodes = (0..NODES)
-        .map(|number| json!({"enrollNode": {"name": node_name(number), "login": Address::Node(number).login()}}));
+    let nodes = (0..NODES).map(|number| {
+        json!({"enrollNode": {"name": node_name(number), "login": Address::Node(number).login()}})
+    });
     let all = [
         json!({"applyCluster": {"name": "default", "settings": cluster}}),
         json!({"applyNodePool": pool}),
@@ -43,20 +51,22 @@ pub fn setting(network: &mut Network) -> Vec<Action> {
         .collect()
 }
 
-/// Any command will do to show that the cluster takes them.
+/// Returns the action that is sent after the faults, to show that the cluster accepts commands
+/// again. Any action would do.
 pub fn last_wish() -> Action {
     action(json!({"uncordonNode": {"name": node_name(0)}}))
 }
 
 #[derive(Default)]
 pub struct Work {
-    /// Projects and names.
+    /// The project and the name of each workload submitted so far.
     submitted: Vec<(&'static str, String)>,
     suspended: Vec<Value>,
     drained: Vec<String>,
 }
 
 impl Work {
+    /// Draws the next action that a user sends.
     pub fn next_wish(&mut self, network: &mut Network) -> Action {
         let earlier = (!self.submitted.is_empty()).then(|| {
             let (project, name) = &self.submitted[network.number_below(self.submitted.len())];
@@ -93,7 +103,8 @@ impl Work {
             "image": "trainer", "compute": compute, "backoffLimit": network.pick(&[0, 2]),
             "priorityClass": network.pick(&["very-low", "low", "low", "medium", "high"]),
         });
-        let earlier = self.submitted.iter().rfind(|(own, _)| *own == project).map(|(_, name)| name);
+        let earlier =
+            self.submitted.iter().rfind(|(owner, _)| *owner == project).map(|(_, name)| name);
         let (kind, more) = match network.number_below(60) {
             0..8 => (
                 "Distributed",
@@ -109,7 +120,8 @@ impl Work {
             ),
             29..32 => ("Training", json!({"timeLimitSeconds": 10})),
             32..35 => ("Training", json!({"after": Vec::from_iter(earlier)})),
-            // Its runs fit on one GPU, and together are more than a placement event holds.
+            // This sweep's jobs all fit on one GPU, and their arguments together are too large for
+            // one message to the node's agent.
             35 if network.chance(20) => {
                 let (args, compute) = (["x".repeat(100 * KIB)], json!({"gpuPortionRequest": 0.1}));
                 ("Training", json!({"parallelism": 6, "args": args, "compute": compute}))

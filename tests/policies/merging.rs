@@ -92,7 +92,7 @@ fn any_scope_overrides_system_rules_but_privileged_mode_takes_a_cluster_administ
     account.try_policy("lead", "Training", "project/p", &format!("rules: {{{grace}}}")).unwrap();
     assert_eq!(account.rules_broken_by(fields), ["security.privileged canEdit system"]);
 
-    // Once `admin` has allowed privileged mode, they can keep that rule when they edit the policy.
+    // Once `admin` has allowed privileged mode, `lead` can keep that rule when editing the policy.
     let privileged = "security: {privileged: {canEdit: true}}";
     let mut account = account.with_policy("project/p", &format!("rules: {{{privileged}}}"));
     account

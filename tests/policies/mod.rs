@@ -102,7 +102,8 @@ impl Account {
         Ok(json!(submitted.spec))
     }
 
-    /// Returns the rules that a training workload with these fields breaks, as `violations` does.
+    /// Returns the rules that a training workload with these fields breaks, in the format of
+    /// `violations`.
     #[track_caller]
     fn rules_broken_by(&self, fields: &str) -> Vec<String> {
         match self.submit_training(fields) {

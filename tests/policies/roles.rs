@@ -1,4 +1,4 @@
-//! What a master or a leader gets from assets and policies.
+//! What the first pod of a gang, its master or leader, gets from assets and policies.
 
 use allot_bus_schemas::WorkloadSubmitted;
 use serde_json::{Value, json};

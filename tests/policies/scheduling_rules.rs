@@ -89,7 +89,8 @@ fn a_cluster_has_defaults_for_cpu_memory_priority_and_category_but_implies_no_li
             "{{kind: Cluster, name: default, settings: {{limitRange: {range}, kinds: {kinds}}}}}"
         ))
     };
-    // This returns the requests for CPU in millicores and memory in MiB, and then the two limits.
+    // `submit` returns the requests for CPU in millicores and memory in MiB, and then the two
+    // limits.
     let submit = |account: &Account, compute: &str| {
         let manifest =
             format!("{{kind: Training, name: w, spec: {{image: a, compute: {compute}}}}}");

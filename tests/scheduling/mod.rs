@@ -1,7 +1,8 @@
 //! The scheduler's rules as examples and as properties, run through the simulator.
 //!
 //! An example starts with [`nodes`], adds projects and timed steps to the [`Case`], runs it, and
-//! asserts on the [`End`]. Every run is also checked by the oracle. Times are in seconds.
+//! asserts on the [`End`]. Every run is also checked by `oracle`, which asserts the rules that must
+//! always hold. Times are in seconds.
 
 mod explanations;
 mod fair_share;

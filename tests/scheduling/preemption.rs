@@ -225,7 +225,8 @@ fn an_evicted_preemptor_waits_one_minute_and_then_two_before_preempting_again() 
         .project("a", 1.0)
         .submit(0, "a/filler", 1, "priorityClass: very-low")
         .submit(1, "a/middle", 1, "");
-    // This evicts `middle`, and suspends it for just long enough for `filler` to start again.
+    // `evict_middle` evicts `middle`, and suspends it for just long enough for `filler` to start
+    // again.
     let evict_middle = |case: Case, at: u32| {
         case.submit(at, &format!("a/top-{at}"), 1, "priorityClass: medium, runsFor: 2")
             .step(&format!("at: {}, suspend: {{project: a, name: middle}}", at + 1))

@@ -1,4 +1,5 @@
-//! Runs random scenarios under the oracle. Set `PROPTEST_CASES` to run more of them.
+//! Runs random scenarios under the oracle, which checks the scheduler's rules at every event. Set
+//! `PROPTEST_CASES` to run more of them.
 //!
 //! A value that is repeated in a `select` is that much more likely to be drawn.
 

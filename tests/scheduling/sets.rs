@@ -1,4 +1,5 @@
-//! Sweeps and replicas: each member queues and is preempted by itself.
+//! Sets, which are sweeps and inference workloads. Each member of a set (a job or a replica) queues
+//! and is preempted by itself.
 
 use allot_bus_schemas::{Phase, change::Kind};
 

@@ -123,7 +123,8 @@ fn the_proto_files_keep_all_that_they_have_promised() {
 
 #[test]
 fn each_kind_of_breaking_change_is_found_but_an_addition_is_allowed() {
-    // Decoding the descriptors like this drops their annotations, so those are tested separately.
+    // Decoding the descriptors like this drops their annotations, so changes to annotations are
+    // tested separately.
     let files = FileDescriptorSet::decode(DESCRIPTORS).unwrap();
     let breaches_after = |change: &dyn Fn(&mut FileDescriptorSet)| {
         let mut changed = files.clone();

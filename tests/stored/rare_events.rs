@@ -1,6 +1,7 @@
 //! Appends the events that a real cluster would produce only after a long time or a fault.
 //!
-//! It continues a recorded log by driving the control plane's writer directly, on a virtual clock.
+//! This module continues a recorded log by driving the control plane's writer directly, on a
+//! virtual clock.
 
 use std::sync::Arc;
 
@@ -32,7 +33,8 @@ pub fn add(commits: &mut Vec<Vec<u8>>, config: &ControlConfig) {
     for commit in commits.iter() {
         super::apply(&mut state, commit);
     }
-    // The writer gets a new sealing key, with the cluster's key as an earlier one.
+    // The writer gets a new sealing key (which encrypts secrets in the log), and keeps the
+    // cluster's key for opening the earlier secrets.
     let new_key = XKey::new().seed().unwrap();
     let sealer = Sealer::new(&new_key, std::slice::from_ref(&config.sealing_key)).unwrap();
     let term = Term { name: "recorder", sealer: Arc::new(sealer), ..Term::default() };
@@ -94,7 +96,8 @@ impl Recorder<'_> {
         serde_json::from_value(json!({"id": id, "actions": actions})).unwrap()
     }
 
-    /// Sends a client's command. The administrator's go to the cluster `rare` once that exists.
+    /// Sends a client's command. The administrator's commands go to the cluster `rare` once that
+    /// exists.
     #[track_caller]
     fn send(&mut self, login: &str, actions: Value) -> Reply {
         let is_for_rare = login == self.admin_login && self.state().find_cluster("rare").is_ok();
@@ -151,7 +154,7 @@ impl Recorder<'_> {
             ])
         };
 
-        // One of its two GPUs is faulty.
+        // One of the node's two GPUs is faulty.
         self.send(&agent, inventory(json!({"condition": "faulty", "message": "fell off the bus"})));
         self.act(json!([
             {"applyProject": {"name": "guest"}},

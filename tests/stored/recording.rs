@@ -1,8 +1,8 @@
 //! Records the stored log of a new log version. Run it with
 //! `cargo test record_the_current_version -- --ignored`.
 //!
-//! It drives a real cluster through as many kinds of event as it can, and `rare_events` appends the
-//! rest. A test in `mod.rs` fails if any kind is missing.
+//! The test drives a real cluster through as many kinds of event as it can, and `rare_events`
+//! appends the rest. A test in `mod.rs` fails if any kind is missing.
 
 use std::fs;
 

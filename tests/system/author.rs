@@ -18,7 +18,7 @@ use uuid::Uuid;
 
 use super::cluster::{Cluster, is_alive, signal, wait_until};
 
-/// This only needs the form of a hash, because no password is ever checked against it.
+/// This value only needs to look like a hash, because no password is ever checked against it.
 const PASSWORD_HASH: &str = "$argon2id$v=19$m=19456,t=2,p=1$salt$hash";
 
 pub struct Author {
@@ -33,7 +33,8 @@ pub struct Author {
 }
 
 impl Author {
-    /// Freezes the services of a cluster of hollow nodes, and starts its log again at `time`.
+    /// Freezes the services of a cluster of hollow nodes (simulated nodes that start no processes),
+    /// and starts its log again at `time`.
     pub async fn begin(cluster: &Cluster, time: Time) -> Self {
         let control = cluster.pid_of("control-1");
         let projections = cluster.pid_of("projections-1");

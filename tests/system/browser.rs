@@ -1,4 +1,4 @@
-//! Headless Chromium, driven through WebDriver. It can reach nothing but this machine.
+//! Headless Chromium, driven through WebDriver. The browser can reach only localhost.
 //!
 //! Methods that act on an element retry until the action succeeds, so a test need not first wait
 //! for the page. Their selectors are XPath if they start with a slash, and otherwise CSS.
@@ -17,7 +17,7 @@ pub const NEEDS: &str = "chromedriver --version";
 pub struct Browser {
     session_url: String,
     _driver: Background,
-    /// This holds the driver's log, its temporary files and the browser's downloads.
+    /// Holds the driver's log, its temporary files and the browser's downloads.
     folder: TempDir,
 }
 

@@ -1,5 +1,5 @@
-//! What each login may do on the bus, how its credentials are renewed, and how the bus serves
-//! clients other than the command line.
+//! What each login (the public key of a user, a service account or a node) may do on the bus, how
+//! its credentials are renewed, and how the bus serves clients other than the command line.
 
 use std::{fs, path::Path, process::Command, sync::Arc, time::Duration};
 
@@ -112,7 +112,8 @@ async fn a_reply_subject_cannot_make_a_service_write_to_another_node_or_to_the_s
         for reply_to in [target_subject.clone(), SUBJECT.to_owned()] {
             sender.publish_with_reply(subject.clone(), reply_to, "{}".into()).await.unwrap();
         }
-        // The answer to an ordinary request shows that the service has received the two above.
+        // The answer to an ordinary request shows that the service has received the two messages
+        // above.
         sender.request(subject, "{}".into()).await.unwrap();
     }
 

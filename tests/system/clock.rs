@@ -1,7 +1,7 @@
 //! When the clock jumps forward, no job is ended, no key expires and the gap is not billed.
 //!
 //! libfaketime moves the clock of every Allot process, as if their host's clock had jumped. The
-//! NATS server still reads the real one.
+//! NATS server still reads the real clock.
 
 use allot_bus::clock::wall_clock;
 use allot_bus_schemas::units::parse_time;
@@ -16,7 +16,8 @@ use super::{
 const JUMP: &str = "+400d";
 
 /// Starts a job with a time limit and creates a key that expires, and checks that both survive a
-/// jump of the clock. `jump` makes that jump, with the given function that sets the clock's offset.
+/// jump of the clock. `jump` must make the clock jump, and is given a function that sets the
+/// clock's offset.
 fn assert_survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
     if !can_run("a jump of the clock", &["faketime --version"]) {
         return;

@@ -25,7 +25,7 @@ fn the_example_manifest_applies_and_applying_it_again_changes_nothing() {
     let last_object = first.as_array().unwrap().last().unwrap();
     assert_eq!(last_object["spec"]["preemptibility"], "preemptible");
 
-    // Only its owner can read the administrator's configuration.
+    // The administrator's configuration file is readable only by its owner.
     let mode = fs::metadata(cluster.layout.admin_config()).unwrap().permissions().mode();
     assert_eq!(mode & 0o777, 0o600);
 }
@@ -145,7 +145,8 @@ fn the_demo_ends_by_showing_the_cluster_before_its_preemption_and_leaves_no_file
     assert!(output.status.success(), "{stdout}{stderr}");
     assert!(stdout.contains("evicted for team-b/b2"), "{stdout}{stderr}");
 
-    // The last command lists workloads with `--at`. Its rows follow that line and the table's head.
+    // The last command lists workloads with `--at`. Its rows follow that line and the table's
+    // header row.
     let last_listing = stdout.rsplit("--at").next().unwrap();
     let mut names_and_phases = Vec::new();
     for row in last_listing.lines().skip(2) {

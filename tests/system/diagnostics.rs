@@ -108,7 +108,7 @@ fn a_bundle_describes_the_cluster_and_holds_no_secret() {
         assert!(!bundle_text.contains(secret), "{secret} is in {bundle_text}");
     }
 
-    // It describes the services, the nodes and the organization.
+    // The bundle describes the services, the nodes and the organization.
     assert_eq!(problems(&bundle), BTreeMap::new());
     assert_eq!(bundle["versions"][0]["allot"], env!("CARGO_PKG_VERSION"));
     assert!(bundle["versions"][0]["natsServer"].as_str().unwrap().starts_with("2."));
@@ -118,7 +118,7 @@ fn a_bundle_describes_the_cluster_and_holds_no_secret() {
     assert_eq!(bundle["node-pools"][0]["name"], "default");
     assert_eq!(bundle["projects"][0]["department"], "default");
 
-    // It describes the unfinished workloads, and has the history with its refusals.
+    // The bundle describes the unfinished workloads, and has the history with its refusals.
     let workloads = bundle["workloads"].as_array().unwrap();
     let workload = |name| workloads.iter().find(|workload| workload["name"] == name);
     assert_eq!(workload("done"), None);

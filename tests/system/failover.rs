@@ -159,7 +159,8 @@ async fn every_stream_has_three_replicas_and_a_server_that_lost_its_disk_catches
     cluster.stop(Signal::SIGTERM);
     fs::remove_dir_all(cluster.layout.of_replica("bus", 1)).unwrap();
 
-    // The folder remembers its number of replicas. Another number is refused, and none is needed.
+    // The state folder records the number of replicas. Another number is refused, and the flag can
+    // be left out.
     let (_, message) = cluster.refusal("up --port 0 --dir state --nodes 1 --replicas 1");
     assert!(message.contains("made with --replicas 3"));
     cluster.flags = "--nodes 1".into();

@@ -206,7 +206,8 @@ impl Totals {
 
 #[test]
 fn the_recorded_past_is_rerun_under_other_quotas_and_nodes() {
-    // In the recorded past, `urgent` preempts `loan`, which had borrowed its project's GPU.
+    // In the recorded past, `urgent` preempts `loan`, which had borrowed the GPU of the project
+    // `owner`.
     let cluster = Cluster::start("--nodes 1 --gpus 1 --hollow");
     cluster.ask("project create owner --gpu-quota 1");
     cluster.ask("training submit loan -g 1 -- true");

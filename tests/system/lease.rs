@@ -1,4 +1,5 @@
-//! A writer keeps its lease even while it is busy for longer than the lease lasts.
+//! The writer (the control service that leads) keeps its lease even while it is busy for longer
+//! than the lease lasts.
 
 use std::{ptr::null_mut, thread::sleep, time::Duration};
 

@@ -108,7 +108,8 @@ async fn whichever_of_two_writers_is_stale_is_fenced() {
     let client = cluster.client().await;
     let first_commit = |writer: &mut Writer| writer.step(wall_clock(), || None).commit.unwrap();
 
-    // The cluster's writer commits after this rival has read the log, so the rival is fenced.
+    // The cluster's writer commits after this rival has read the log, so the rival is fenced: the
+    // log refuses its commit.
     let mut stale = rival_writer(&log).await;
     client.send(&create_project("real")).await.unwrap();
     let commit = first_commit(&mut stale);
@@ -129,7 +130,8 @@ async fn whichever_of_two_writers_is_stale_is_fenced() {
     assert_eq!(resent, Ok(()), "a resent commit is recognised as stored");
 
     // The cluster's writer learns that it is stale only when it tries to commit this command. It
-    // answers the sender all the same, and the retry is decided on the rival's state.
+    // still answers the sender, with `Unavailable`, and the retry is decided on the state that
+    // includes the rival's commits.
     let command = create_project("contested");
     let reply: Reply =
         client.request(Verb::Command, command.encode_to_vec().into(), TIMEOUT).await.unwrap();

@@ -20,7 +20,7 @@ pub struct Person<'a> {
     /// The name of this person's configuration file, in the test's folder.
     config_file: String,
     /// The output of `user create` or `service-account create`, which has the temporary password or
-    /// the client id and secret. It is null for a stranger.
+    /// the client id and secret. It is null for someone from [`Cluster::signed_out`].
     pub issued: Value,
 }
 

@@ -64,7 +64,8 @@ fn each_killed_component_is_restarted_and_workloads_keep_running() {
     }
     assert!(is_alive(steady_pid));
 
-    // The new agent has adopted the workload that the old one started, so it can stop it.
+    // The new agent has adopted the workload that the old one started, and can therefore stop that
+    // workload.
     cluster.ask("workload delete steady");
     wait_until("the adopted job to be stopped", || !is_alive(steady_pid));
 }
@@ -115,7 +116,8 @@ fn each_shim_names_its_pods_folder_and_outlives_the_agent() {
         cluster.wait_for_pid_file(name)
     });
 
-    // A shim's command line names its pod's folder, and the lock file there names the shim.
+    // A shim is the process that supervises one pod. Its command line names the pod's folder, and
+    // the lock file there holds the shim's pid.
     for shim_pid in shim_pids {
         let command_line = fs::read_to_string(format!("/proc/{shim_pid}/cmdline")).unwrap();
         let folder = command_line.strip_prefix("allot\0shim\0").unwrap().trim_end_matches('\0');
@@ -254,7 +256,8 @@ fn after_a_restore_a_new_workload_is_not_mistaken_for_the_lost_one_that_had_its_
     assert_eq!(cluster.print("training submit lost --wait -- echo old"), "old\n");
     let lost_id = cluster.ask("workload describe lost")["id"].clone();
 
-    // Only the log is restored. The agent and the projections still have files about `lost`.
+    // Only the log is restored. The agent and the projections service still have files about
+    // `lost`.
     cluster.stop(Signal::SIGTERM);
     fs::remove_dir_all(&bus_folder).unwrap();
     fs::rename(&backup, &bus_folder).unwrap();
@@ -285,7 +288,8 @@ fn a_node_can_be_enrolled_again_only_when_idle_and_is_then_not_ready() {
     let (code, _) = cluster.refusal("node enroll node-1 --config new.json");
     assert_eq!(code, "conflict");
 
-    // No agent has node-2's new login, so its eight free GPUs cannot be used.
+    // No agent has node-2's new login (its key on the bus), so the node's eight free GPUs cannot be
+    // used.
     cluster.ask("node enroll node-2 --config new.json");
     assert_eq!(cluster.ask("training submit big -g 8 -- true")["reason"]["code"], "no-room");
 }

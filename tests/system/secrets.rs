@@ -52,7 +52,7 @@ fn values_reach_the_pod_and_its_owner_and_are_stored_nowhere_in_the_clear() {
     assert_eq!(cluster.lines("seen", 1), [expected]);
     cluster.wait_for_phase("Completed", "w");
 
-    // Only the owner sees the workload's variables, and not even the owner a credential's value.
+    // Only the owner sees the workload's variables, and nobody sees a credential's value.
     assert!(owner.ask("workload describe w").to_string().contains(plain));
     let shown = json!([
         cluster.ask("workload describe w"),

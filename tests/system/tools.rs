@@ -61,7 +61,7 @@ pub fn in_namespaces(required_commands: &[&str], test: impl FnOnce() + Send) {
     if !can_run(&test_name, &commands) {
         return;
     }
-    // This downloads the server if necessary, which would be impossible inside the namespace.
+    // This downloads the NATS server if necessary, which would be impossible inside the namespace.
     allot_deploy::nats_server::find().unwrap();
 
     let run_inside = || {

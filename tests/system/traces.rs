@@ -135,7 +135,8 @@ fn commands_succeed_even_if_the_collector_fails_or_the_protocol_is_unsupported()
 #[test]
 fn the_standard_variables_name_the_service_add_headers_compress_and_turn_traces_off() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    // This runs `allot status` with a new collector, and returns that and the standard error.
+    // `run_status_with` runs `allot status` with a new collector, and returns the collector and the
+    // command's standard error.
     let run_status_with = |variables: &[(&str, &str)]| {
         let collector = Receiver::http();
         let mut command = cluster.command("status");

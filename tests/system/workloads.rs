@@ -1,4 +1,5 @@
-//! The life cycle of a workload, from its start through failures and evictions to its retirement.
+//! The life cycle of a workload, from its start through failures and evictions to its retirement,
+//! when a finished workload is dropped from the live state and remains only in the history.
 
 use std::{collections::BTreeSet, fs, process::Stdio};
 
@@ -16,7 +17,7 @@ fn a_job_gets_its_gpus_by_uuid_and_nothing_of_the_agents_environment() {
     let node_gpus = column(&cluster.ask("node describe node-1")["gpus"], "uuid");
     assert_eq!(workload["pods"][0]["gpus"], json!(node_gpus[..2]));
 
-    // The run token is left out of the comparison, because it differs each time.
+    // `ALLOT_RUN_TOKEN` is left out of the comparison, because it differs each time.
     let mut variables: Vec<_> =
         environment.lines().filter(|line| !line.starts_with("ALLOT_RUN_TOKEN=")).collect();
     variables.sort_unstable();
@@ -300,7 +301,8 @@ fn submitting_with_wait_exits_with_its_own_workloads_status_even_if_nobody_reads
 #[test]
 fn a_pod_that_is_interrupted_again_and_again_fails() {
     let cluster = Cluster::start("--nodes 1");
-    // The script sends SIGTERM to its shim, which counts as an interruption. Ten are tolerated.
+    // The script sends SIGTERM to its shim (the process that supervises the pod), which counts as
+    // an interruption. Ten interruptions are tolerated.
     cluster.submit("w", "kill $PPID; exec sleep 600");
     let failed = cluster.wait_for_phase("Failed", "w");
     assert!(failed["reason"]["message"].as_str().unwrap().contains("interruptions in a minute"));

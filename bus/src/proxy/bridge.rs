@@ -29,18 +29,18 @@ use ureq::http::Uri;
 use super::{credentials_of, for_url, port_of};
 use crate::{servers::GATEWAY_TIMEOUT, tls, tunnel::splice};
 
-/// The NATS client's request has five short headers.
+/// The limit on the head of the NATS client's HTTP request, which has only five short headers.
 const MAX_HEAD_BYTES: u64 = 4_096;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// The bridges listen until this is dropped.
 pub struct Bridges {
-    /// These are the URLs to give to the NATS client.
+    /// The URLs to give to the NATS client.
     pub servers: Vec<String>,
-    /// This is the CA that the NATS client must trust. It is empty if the bridges handle TLS.
+    /// The CA that the NATS client must trust. It is empty if the bridges handle TLS.
     pub ca: String,
-    /// This has the last failure, which the NATS client sees only as a closed connection.
+    /// The bridges' last failure, which the NATS client sees only as a closed connection.
     pub problem: tokio::sync::watch::Receiver<Option<String>>,
     _listeners: JoinSet<()>,
 }

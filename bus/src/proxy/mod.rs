@@ -32,7 +32,8 @@ fn choose(url: &str, variable: impl Fn(&str) -> Option<String>) -> Option<Interc
         return None;
     }
     let matcher = Matcher::builder()
-        // A web server sets `HTTP_PROXY` from a request's header, so curl never reads that.
+        // A web server sets `HTTP_PROXY` from a request's header, so curl never reads the
+        // upper-case variable.
         .http(first_of(&["http_proxy"]))
         .https(first_of(&["https_proxy", "HTTPS_PROXY"]))
         .all(first_of(&["all_proxy", "ALL_PROXY"]))

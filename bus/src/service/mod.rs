@@ -1,8 +1,9 @@
 //! A service's two connections to NATS.
 //!
-//! The `internal` connection is in the services' account, which has JetStream. The `public` one is
-//! in the account of clients and agents. Two accounts are needed because permissions alone cannot
-//! protect a stream: anyone in its account may name its subject as a reply subject.
+//! The `internal` connection is in the services' NATS account, which has JetStream. The `public`
+//! one is in the account of clients and agents. Two accounts are needed because permissions alone
+//! cannot protect a stream: anyone in the stream's account could get a reply written to it, by
+//! naming its subject as a reply subject.
 
 mod survey;
 
@@ -29,8 +30,8 @@ pub const OLDEST_SERVER: semver::Version = semver::Version::new(2, 10, 27);
 /// after their disks were full.
 pub const SUPPORTED_SERVER: semver::Version = semver::Version::new(2, 15, 0);
 
-/// On this subject the projections send the leader events for the audit trail, such as a refused
-/// query. An empty reply means that the event is recorded.
+/// On this subject the projections services send the leading control service events for the audit
+/// trail, such as a refused query. An empty reply means that the event is recorded.
 pub const AUDIT_REPORTS: &str = "allot.witnessed";
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(100);
@@ -45,10 +46,10 @@ pub struct BusConfig {
     pub ca: String,
     /// How many servers keep each stream.
     pub replicas: usize,
-    /// This is the servers' `max_file_store`, if Allot has set one. A client cannot ask them for
-    /// it.
+    /// The servers' `max_file_store`, if Allot has set one. A client cannot ask them for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_store_bytes: Option<u64>,
+    /// The service's private NATS key.
     pub seed: String,
     /// Both JWTs are for the key in `seed`: one in the services' account, and one in the clients'.
     pub internal_jwt: String,
@@ -60,7 +61,7 @@ pub struct Bus {
     pub internal: Client,
     pub public: Client,
     pub replicas: usize,
-    /// These servers answered the last [`Self::survey_servers`].
+    /// The servers that answered the last [`Self::survey_servers`].
     pub(crate) servers: Arc<Mutex<Vec<Server>>>,
 }
 

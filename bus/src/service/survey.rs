@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Bus, SUPPORTED_SERVER};
 use crate::clock;
 
-/// Every server answers this, and any account may ask it about itself.
+/// Every server answers on this subject, and any NATS account may ask there for its own statistics.
 const ACCOUNT_STATISTICS: &str = "$SYS.REQ.ACCOUNT.PING.STATZ";
 const EVEN_WITHOUT_CONNECTIONS: &str = r#"{"include_unused": true}"#;
 
@@ -35,7 +35,7 @@ impl Bus {
     /// calls this before it uses the time.
     pub async fn survey_servers(&self) {
         let asked_at = clock::uptime_ms();
-        // If the bus is out, the last survey stands.
+        // If the bus cannot be reached, the results of the last survey are kept.
         let Ok(servers) = self.ask_servers().await else { return };
         let mut times: Vec<_> =
             servers.iter().filter_map(|server| parse_time(&server.time).ok()).collect();

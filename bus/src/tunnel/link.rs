@@ -16,8 +16,8 @@ use super::{
     segments::{SEGMENT_BYTES, Side},
 };
 
-/// With this tick, lost data is resent in about half a second, and a silent peer is given up
-/// after 30 seconds.
+/// With this tick, lost data is resent in about half a second, and the link gives up on a silent
+/// peer after 30 seconds.
 const TICK: Duration = Duration::from_millis(200);
 
 pub struct Link<E> {
@@ -45,8 +45,8 @@ impl<E: Endpoint> Link<E> {
     /// Carries the stream until either side closes it, the peer falls silent, or `revoked`
     /// completes.
     ///
-    /// Unless the stream ends normally, `on_failure` gets the reason before its reader sees the
-    /// end.
+    /// Unless the stream ends normally, `on_failure` gets the reason before the stream's reader
+    /// sees the end.
     pub async fn run(
         self,
         revoked: impl Future<Output = Refusal>,
@@ -61,7 +61,8 @@ impl<E: Endpoint> Link<E> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let publish = async |segment: Segment| {
-            // A disconnected client would queue every resent copy. What is lost here is resent.
+            // A disconnected NATS client would queue every resent copy. So the segment is dropped
+            // instead, and its data is resent later.
             let nats = endpoint.nats();
             if nats.connection_state() == State::Connected {
                 nats.publish(peer.clone(), segment.encode_to_vec().into()).await.ok();

@@ -28,10 +28,11 @@ use yamux::{Config, Connection, Mode};
 /// A tunnel can have this many streams open at once.
 pub const MAX_STREAMS: usize = 1_024;
 
-/// Each stream may have 256 KiB in flight, and busy ones share the rest of this.
+/// The total of all streams' receive windows. Each stream may have 256 KiB in flight, and busy
+/// streams share the rest.
 const WINDOWS_BYTES: usize = MAX_STREAMS * 256 * 1024 + 16 * MIB;
 
-/// This bounds a message that is framed by [`write_message`].
+/// The maximum size of a message that is framed by [`write_message`].
 const MESSAGE_BYTES: usize = MIB;
 
 pub type Stream = Compat<yamux::Stream>;
@@ -52,9 +53,10 @@ fn config() -> Config {
 /// The client's end of a tunnel. Dropping the last clone ends the tunnel and all its streams.
 #[derive(Clone)]
 pub struct Tunnel {
+    /// What the services granted: the tunnel's id, its pod, and what it may carry.
     pub terms: Arc<schemas::Tunnel>,
     openings: mpsc::Sender<oneshot::Sender<yamux::Stream>>,
-    /// This is set to the reason if the tunnel ends abnormally.
+    /// The reason why the tunnel ended, if it ended abnormally.
     failure: Arc<OnceLock<Refusal>>,
 }
 
@@ -94,9 +96,9 @@ async fn open_streams<T>(
 }
 
 impl Tunnel {
-    /// Takes up the client's end of a tunnel that the services have granted.
+    /// Starts the client's end of a tunnel that the services have granted.
     ///
-    /// The tunnel ends when `closing` changes. It drops `closing` once it has told the agent.
+    /// The tunnel ends when `closing` changes. `closing` is dropped once the agent has been told.
     pub async fn start(
         endpoint: &impl Endpoint,
         terms: schemas::Tunnel,

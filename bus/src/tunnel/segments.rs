@@ -30,14 +30,14 @@ const GIVE_UP_AFTER_TICKS: u32 = 150;
 
 #[derive(Default)]
 pub struct Side {
-    /// These are the unacknowledged bytes. They start at `acknowledged_offset`.
+    /// The unacknowledged bytes. They start at `acknowledged_offset`.
     outgoing: VecDeque<u8>,
     acknowledged_offset: u64,
     sent_offset: u64,
-    /// These bytes have arrived and are not yet consumed. They start at `consumed_offset`.
+    /// The bytes that have arrived and are not yet consumed. They start at `consumed_offset`.
     incoming: VecDeque<u8>,
     consumed_offset: u64,
-    /// This is the last `consumed_offset` that was sent to the peer.
+    /// The last `consumed_offset` that was sent to the peer.
     reported_offset: u64,
     must_acknowledge: bool,
     ticks_unacknowledged: u32,
@@ -74,6 +74,7 @@ impl Side {
         }
     }
 
+    /// Processes a segment from the peer.
     pub fn hear(&mut self, segment: &Segment) {
         self.ticks_since_heard = 0;
         self.hear_acknowledgement(segment.received);

@@ -14,8 +14,8 @@ use crate::{
 /// Asks the cluster whom the configuration signs in as.
 pub(super) async fn fetch(config: impl Into<ConfigFile>) -> Result<Identity, Refusal> {
     let mut file = config.into();
-    // The caller may have lost access to the cluster that `allot cluster set` chose, and an
-    // identity belongs to the whole account.
+    // The caller may have lost access to the cluster that `allot cluster set` chose, so that choice
+    // is ignored. An identity belongs to the whole account anyway.
     file.config.cluster.clear();
     let client = Client::connect(file).await?;
     let answer = client.ask_all(question::Kind::Identity(GetIdentity {})).await?;

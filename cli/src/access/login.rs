@@ -175,8 +175,8 @@ fn password_proof(user: String) -> anyhow::Result<PasswordProof> {
     Ok(PasswordProof { user, password, new_password: String::new() })
 }
 
-/// Signs in, and asks for a new password for as long as the cluster demands one. It does so when
-/// the password is temporary, or when it refuses the new one.
+/// Signs in, and asks for a new password for as long as the cluster demands one. The cluster does
+/// so when the current password is temporary, or when it refuses the new password.
 async fn sign_in_with_password(
     config: &mut Config,
     mut proof: PasswordProof,

@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Verb {
-    /// Set the client secret with which Allot signs in to the provider. It is read from
+    /// Set the client secret with which Allot signs in to the provider. The secret is read from
     /// ALLOT_PROVIDER_SECRET or a prompt
     SetSecret {
         /// The provider's name

@@ -282,8 +282,8 @@ impl Verb {
             }
             Self::Delete { name, stop_workloads: false } => vec![delete(Named { name })],
             Self::Delete { name, stop_workloads: true } => {
-                // Only the last action's result is printed. The deletion is left to close the
-                // endpoints, so that the user sees its notes about them.
+                // Only the last action's result is printed. So the endpoints are kept here and
+                // closed by the deletion, whose notes about them the user then sees.
                 let stop = UpdateSubject {
                     stop_workloads: true,
                     keep_endpoints: true,

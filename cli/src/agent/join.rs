@@ -49,8 +49,8 @@ impl JoinFlags {
         self.join_token.as_deref()
     }
 
-    /// Returns the identity in the file at `path`. If there is a token, it joins first when
-    /// necessary.
+    /// Returns the identity in the file at `path`. With a token, this first joins the cluster if
+    /// the cluster does not know that identity.
     pub async fn load_or_join(self, path: &Path) -> anyhow::Result<ConfigFile> {
         let (Some(url), Some(token)) = (self.url, self.join_token) else {
             return load_identity(path).await;
@@ -95,8 +95,8 @@ async fn load_identity(path: &Path) -> anyhow::Result<ConfigFile> {
         path.display()
     );
     let mut file = ConfigFile::load(path)?;
-    // The file lacks the bus's addresses if a join was interrupted, or if it was enrolled through a
-    // gateway.
+    // The file lacks the bus's addresses if a join was interrupted, or if `allot node enroll` wrote
+    // it while connected through a gateway.
     if file.config.bus.is_empty() {
         file.config.take(fetch_credentials(&file.config).await?);
         file.save().with_context(|| format!("cannot write {}", path.display()))?;

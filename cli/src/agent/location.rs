@@ -19,8 +19,8 @@ pub struct Location {
 }
 
 impl Location {
-    /// Returns the agent's paths. The login is left empty, because it is in the identity file,
-    /// which may not exist yet.
+    /// Returns the agent's paths. The login, which is the node's public key, is left empty because
+    /// it is in the identity file, which may not exist yet.
     pub fn into_identity(self) -> io::Result<Identity> {
         let folder = match self.dir {
             Some(folder) => folder,

@@ -53,8 +53,8 @@ impl Agent {
 
     pub async fn run(mut self) -> anyhow::Result<()> {
         let mut identity = self.location.into_identity()?;
-        // This comes before joining, so that a machine that cannot run pods does not use up a
-        // token.
+        // The pods' folder is opened before joining, so that a machine that cannot run pods does
+        // not use up a token.
         let pods = Pods::open(&identity.folder)?;
         let config = self.join.load_or_join(&identity.file).await?;
         identity.login = config.config.login()?;

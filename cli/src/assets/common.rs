@@ -1,4 +1,5 @@
-//! The `list`, `describe` and `delete` subcommands that all assets share.
+//! The `list`, `describe` and `delete` subcommands that all assets share. An asset is a named,
+//! reusable object in a scope, such as a template, a credential or a volume.
 
 use allot_bus_schemas::{AssetName, AssetView, EntityType, List, Word, action::Kind, question};
 use clap::{Args, Subcommand};

@@ -97,8 +97,8 @@ pub struct VolumeLocation {
     /// cluster's only class]
     #[arg(long, value_name = "CLASS")]
     storage_class: Option<String>,
-    /// The node that holds the volume, if the class is a separate folder on each node [default: the
-    /// node with the fewest volumes]
+    /// The node that holds the volume, if the storage class is a separate folder on each node
+    /// [default: the node with the fewest volumes]
     #[arg(long)]
     node: Option<String>,
 }

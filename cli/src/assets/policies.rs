@@ -201,7 +201,7 @@ impl Rows for SettingView {
         } else {
             format!("{section}.{}", self.field)
         };
-        // The cluster sends no JSON for a secret value.
+        // The cluster sends an empty string for a secret value, which it stores sealed (encrypted).
         let value = match serde_json::from_str::<serde_json::Value>(&self.value) {
             Ok(value) => output::in_brief(&value),
             Err(_) => "(sealed)".into(),

@@ -1,5 +1,7 @@
-//! `--accept-loss`: going on with a log that has lost commits, when there is no backup that has
-//! them.
+//! `--accept-loss`: continuing with a log that has lost commits, when no backup has them.
+//!
+//! Each service remembers the newest commit that it has seen, which is called its head. A log that
+//! lacks a remembered head has lost commits.
 
 use allot_bus::service::Bus;
 use allot_bus_schemas::{Recovery, Refusal};
@@ -13,22 +15,24 @@ use crate::{
     status::describe_recovery,
 };
 
-/// What the folder of `allot up` knows of the log that it last ran on.
+/// What the data folder of `allot up` remembers about the log from the cluster's last run.
 pub struct KnownLog {
     pub heads: Vec<SeenHead>,
-    /// Whether the folder has ever had a log. This is known even if the services' folders are gone.
+    /// Whether the cluster has ever had a log. This is known even if the services' folders are
+    /// gone.
     pub had_a_log: bool,
 }
 
 #[derive(PartialEq, Eq)]
 pub enum LogStart {
     Continued,
-    /// The whole log was given up.
+    /// The whole log was lost, and the cluster starts with a new one.
     Fresh,
 }
 
 impl KnownLog {
-    /// Fails if the log lacks a head that is remembered, unless `accepts_loss`.
+    /// Checks that the log has every remembered head. If one is missing, this fails, or with
+    /// `accepts_loss` records the loss and continues.
     pub(super) async fn check(
         mut self,
         log: &Log,
@@ -55,7 +59,8 @@ impl KnownLog {
     }
 }
 
-/// Accepts the loss for a cluster whose services are running but halted.
+/// Accepts the loss for a cluster whose services are running, but have halted because the log has
+/// lost commits.
 pub(super) async fn accept_for_halted_services(
     bus: &Bus,
     config: &ControlConfig,

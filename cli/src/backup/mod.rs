@@ -1,7 +1,7 @@
 //! `allot backup` and `allot restore`.
 //!
-//! The log holds password hashes and sealed secrets, so both connect as a service does, and not as
-//! a user.
+//! The log holds password hashes and encrypted secrets, so both commands connect to the bus with a
+//! service's credentials, and not as a user.
 
 mod loss;
 mod restore;
@@ -44,11 +44,13 @@ impl AsService {
             .config
             .clone()
             .unwrap_or_else(|| Layout::default_folder().config("projections.json"));
-        read_config(&path)
-            .context("give --config a service's file, such as config/projections.json in the folder of `allot up`")
+        read_config(&path).context(
+            "give --config a service's file, such as config/projections.json in the folder of \
+             `allot up`",
+        )
     }
 
-    fn read_controls(&self) -> anyhow::Result<ControlConfig> {
+    fn read_control_config(&self) -> anyhow::Result<ControlConfig> {
         let path =
             self.config.clone().unwrap_or_else(|| Layout::default_folder().config("control.json"));
         read_config(&path).context(
@@ -65,20 +67,25 @@ async fn connect(config: &BusConfig, name: &str) -> Result<Bus, Refusal> {
 }
 
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  allot backup /backups/allot --config /etc/allot/projections/config.json\n  allot backup /backups/allot --verify"
-)]
+#[command(after_help = "Examples:\n  \
+    allot backup /backups/allot --config /etc/allot/projections/config.json\n  \
+    allot backup /backups/allot --verify")]
 pub struct Backup {
-    /// A new folder, or that of an earlier backup, to which only what is new is added
+    /// A new folder, or the folder of an earlier backup to bring up to date
     folder: PathBuf,
     #[command(flatten)]
     service: AsService,
-    /// Only check the folder, which needs no cluster and changes nothing
+    /// Only check the backup in the folder. This needs no cluster and changes nothing
     #[arg(long, conflicts_with = "config")]
     verify: bool,
-    /// With --verify: fail unless the backup has this commit, as an earlier backup or replay
-    /// printed it
-    #[arg(long, requires = "verify", value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
+    /// With --verify, fail unless the backup contains this commit. Give it as an earlier backup or
+    /// replay printed it
+    #[arg(
+        long,
+        requires = "verify",
+        value_name = moments::HEAD_NAME,
+        value_parser = moments::parse_head
+    )]
     head: Option<LogHead>,
 }
 
@@ -97,8 +104,9 @@ impl Backup {
 
 #[derive(Args)]
 #[command(
-    after_help = "The bus must be up, and every control and projections service stopped. For the cluster of `allot up`, use \
-    `allot up --restore`.\n\nExample:\n  allot restore /backups/allot --config /etc/allot/projections/config.json"
+    after_help = "The bus must be up, and every control and projections service stopped. For the \
+    cluster of `allot up`, use `allot up --restore`.\n\nExample:\n  \
+    allot restore /backups/allot --config /etc/allot/projections/config.json"
 )]
 pub struct Restore {
     /// The backup's folder. An interrupted restore of the same backup is resumed
@@ -106,16 +114,17 @@ pub struct Restore {
     folder: Option<PathBuf>,
     #[command(flatten)]
     service: AsService,
-    /// Stop at this position or time [default: the backup's end]
+    /// Stop at this log position or time [default: the backup's end]
     #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     to: Option<Moment>,
-    /// Refuse a backup without this commit, as an earlier backup or replay printed it
+    /// Fail unless the backup contains this commit. Give it as an earlier backup or replay printed
+    /// it
     #[arg(long, value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
     head: Option<LogHead>,
     /// Add the backup's usage history to that of the running services, and leave the log as it is
     #[arg(long, conflicts_with = "to")]
     usage_only: bool,
-    /// Without a backup: let the halted services go on with a log that has lost commits. Give a
+    /// Let services that have halted because the log lost commits continue without a backup. Give a
     /// control service's --config
     #[arg(long, conflicts_with_all = ["folder", "to", "head", "usage_only"])]
     accept_loss: bool,
@@ -124,7 +133,7 @@ pub struct Restore {
 impl Restore {
     pub async fn run(self, output: Output) -> anyhow::Result<()> {
         let Some(folder) = &self.folder else {
-            let config = self.service.read_controls()?;
+            let config = self.service.read_control_config()?;
             return loss::accept_for_halted_services(
                 &connect(&config.bus, "restore").await?,
                 &config,
@@ -147,12 +156,17 @@ impl Restore {
 // These are flags of `allot up`.
 #[derive(Args, Clone, Default)]
 pub struct RestoreFirst {
-    /// First fill the empty log from this backup. DIR needs the cluster.json of the cluster that it
-    /// was taken of
+    /// Restore this backup into the empty log before starting. DIR must have the cluster.json of
+    /// the cluster that was backed up
     #[arg(long, value_name = "BACKUP")]
     restore: Option<PathBuf>,
-    /// Restore only as far as this position or time
-    #[arg(long, requires = "restore", value_name = moments::VALUE_NAME, value_parser = moments::parse)]
+    /// Restore only as far as this log position or time
+    #[arg(
+        long,
+        requires = "restore",
+        value_name = moments::VALUE_NAME,
+        value_parser = moments::parse
+    )]
     restore_to: Option<Moment>,
     /// Go on with a log that has lost commits, or begin a new one if it is gone
     #[arg(long, conflicts_with = "restore")]
@@ -160,13 +174,13 @@ pub struct RestoreFirst {
 }
 
 impl RestoreFirst {
-    /// Call this when the bus is up and no service is. Without a backup, it only checks that the
-    /// log is whole.
+    /// Restores the backup if one was given, and then checks that the log has lost no commits. Call
+    /// this after the bus has started, and before any service has.
     pub async fn run(
         &self,
         control_config: &Path,
         restore_admin: bool,
-        memory: KnownLog,
+        known_log: KnownLog,
     ) -> anyhow::Result<LogStart> {
         let config: ControlConfig = read_config(control_config)?;
         let bus = connect(&config.bus, "restore").await?;
@@ -175,7 +189,7 @@ impl RestoreFirst {
         }
         let log = restore::open_log(&bus).await?;
         log.refuse_if_half_restored().await?;
-        memory.check(&log, &config.admin_login, self.accept_loss).await
+        known_log.check(&log, &config.admin_login, self.accept_loss).await
     }
 
     async fn restore_from(
@@ -194,13 +208,14 @@ impl RestoreFirst {
             "the backup does not know this folder's key for `admin`; put its cluster's \
              cluster.json in the folder, or add --restore-admin if that is lost"
         );
-        let held = allot_commands::Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?
-            .public_keys();
+        let known_keys =
+            allot_commands::Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?
+                .public_keys();
         let summary = plan.carry_out(bus).await?;
         for key in summary
             .sealing_keys
             .iter()
-            .filter(|key| key.secrets > 0 && !held.contains(&key.public_key))
+            .filter(|key| key.secrets > 0 && !known_keys.contains(&key.public_key))
         {
             output::note(&format!(
                 "cluster.json lacks the sealing key {}, so {} secrets cannot be opened; set them \

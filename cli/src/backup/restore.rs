@@ -1,5 +1,5 @@
-//! Filling an empty log from a backup. All that is to be copied is verified before any of it is
-//! written.
+//! Filling an empty log from a backup. Everything that will be copied is verified before anything
+//! is written.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -26,9 +26,10 @@ use prost::Message;
 use super::{Summary, usage};
 use crate::output;
 
+/// A backup that has been read and verified, up to the commit at which the restore will stop.
 pub struct Plan {
     pub folder: Folder,
-    /// This is the state as of the last commit that will be copied.
+    /// The cluster's state as of the last commit that will be copied.
     pub state: State,
     uploads: Census,
 }
@@ -41,14 +42,15 @@ pub async fn open_log(bus: &Bus) -> anyhow::Result<Log> {
 
 fn not_empty(commits: u64) -> Refusal {
     Refusal::conflict(format!(
-        "the log has {commits} commits, and a restore needs an empty one; to give them up, stop \
+        "the log has {commits} commits, and a restore needs an empty one; to discard them, stop \
          the bus, move its store aside, and start only the bus again. With `allot up`, move the \
          folder `bus` and give --restore"
     ))
 }
 
-/// Checks the log before the backup is read, since that may take long. A log on which a restore has
-/// just finished passes here, and is examined in [`Plan::carry_out`].
+/// Refuses a log that is neither empty nor being restored. This is checked first, since reading the
+/// backup may take long. A log on which a restore has just finished passes here, and is examined in
+/// [`Plan::carry_out`].
 pub async fn refuse_if_in_use(bus: &Bus) -> anyhow::Result<()> {
     let log = open_log(bus).await?;
     let head = log.head().await?;
@@ -87,7 +89,7 @@ impl Plan {
     }
 
     /// Adds the usage history to a running cluster. Samples name objects by their ids, so the
-    /// backup must be of this log.
+    /// backup must have been taken from this same log.
     pub async fn restore_only_usage(self, bus: &Bus) -> anyhow::Result<Summary> {
         let log = Log::open(bus).await?;
         let head = self.state.head;
@@ -108,7 +110,7 @@ impl Plan {
         let log = open_log(bus).await?;
         let end = self.state.head.position;
         let start = log.head().await?;
-        if start == end + 1 && self.has_ended(&log).await? {
+        if start == end + 1 && self.has_already_finished(&log).await? {
             return self.summary(0);
         }
         if start > 0 && !log.is_copied(start).await? {
@@ -128,9 +130,9 @@ impl Plan {
         Ok(summary)
     }
 
-    /// Returns whether this same restore has finished already, although its caller may not have
-    /// seen that.
-    async fn has_ended(&self, log: &Log) -> Result<bool, Refusal> {
+    /// Returns whether this same restore has already finished in an earlier run of the command,
+    /// whose user may not have seen the result.
+    async fn has_already_finished(&self, log: &Log) -> Result<bool, Refusal> {
         let next = log
             .commit_at(self.state.head.position + 1)
             .await?
@@ -142,13 +144,14 @@ impl Plan {
         Ok(matches!(first, Some(Kind::LogRestored(_))))
     }
 
-    /// Copies the commits after `start`. An earlier restore has copied those up to there.
+    /// Copies the commits after position `start`. An interrupted restore has already copied those
+    /// up to and including `start`.
     async fn copy_after(&self, log: &Log, start: u64) -> anyhow::Result<()> {
-        let foreign = Refusal::conflict(format!(
+        let other_restore = Refusal::conflict(format!(
             "the log is half restored, as far as position {start}, from another backup or beyond \
              where this restore would stop; finish that restore, or start again with an empty log"
         ));
-        ensure!(start <= self.state.head.position, foreign);
+        ensure!(start <= self.state.head.position, other_restore);
         let mut head = Head::default();
         let mut reader = Reader::new(self.folder.log());
         let progress = ProgressBar::new(self.state.head.position);
@@ -159,7 +162,7 @@ impl Plan {
                 verify(&head, &stored).ok().context(changed)?;
             head = Head { position, epoch, time, hash };
             if position == start {
-                ensure!(log.holds(position, hash).await?, foreign);
+                ensure!(log.holds(position, hash).await?, other_restore);
             } else if position > start {
                 copy(log, position, &stored.bytes).await?;
             }
@@ -171,8 +174,8 @@ impl Plan {
     }
 }
 
-/// A control service would begin a log of its service, and a projections service would play the
-/// past to the agents.
+/// Refuses to restore while a service runs. A control service would begin a new log, and a
+/// projections service would send the agents outdated assignments from the half-restored one.
 async fn refuse_if_services_run(bus: &Bus) -> anyhow::Result<()> {
     let roster = Arc::new(Roster::default());
     let listening = roster.clone().listen_to_services(bus.internal.clone());

@@ -1,4 +1,4 @@
-//! Bringing a backup up to the log's head.
+//! Bringing a backup up to the log's head, which is its newest commit.
 
 use std::path::Path;
 
@@ -20,13 +20,13 @@ use crate::output;
 
 pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
     let log = Log::open(bus).await?;
-    let stream = Uploads::new(bus);
+    let upload_store = Uploads::new(bus);
     log.refuse_if_half_restored().await?;
     if log.head().await? == 0 {
         bail!(Refusal::conflict("the log is empty; check that --config is the right cluster's"));
     }
     let mut folder = Folder::open_to_add(path)?;
-    let (mut state, place) = folder.replay(None, |_| {})?;
+    let (mut state, append_at) = folder.replay(None, |_| {})?;
     let start = state.head.position;
     let head = log.head().await?;
     check_continuation(&log, head, &state.head).await?;
@@ -34,28 +34,28 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
     let unwritable = || {
         format!("cannot write in {}, where the backup is still sound; make room", path.display())
     };
-    let mut writer = Writer::at(folder.log(), place).with_context(unwritable)?;
+    let mut writer = Writer::at(folder.log(), append_at).with_context(unwritable)?;
     let mut reader = log.read_after(start);
     let uploads = loop {
-        let mut trouble = None;
-        while trouble.is_none() && state.head.position < head {
-            match follow(&state, reader.next_soon().await) {
+        let mut failure = None;
+        while failure.is_none() && state.head.position < head {
+            match apply_commit(&state, reader.next_soon().await) {
                 Ok((next, bytes)) => {
                     writer
                         .add(next.head.position, &bytes, &next.head.hash)
                         .with_context(unwritable)?;
                     state = next;
                 }
-                Err(refusal) => trouble = Some(refusal),
+                Err(refusal) => failure = Some(refusal),
             }
             if writer.is_full() {
                 break;
             }
         }
         writer.sync().with_context(unwritable)?;
-        let uploads = uploads::save(&folder, &stream, &state).await?;
+        let uploads = uploads::save(&folder, &upload_store, &state).await?;
         folder.save(&state.head, uploads.absent.clone()).with_context(unwritable)?;
-        match trouble {
+        match failure {
             Some(refusal) => {
                 return Err(refusal).context(format!(
                     "the backup has got as far as position {}",
@@ -80,7 +80,7 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
 
 /// Applies the commit to a copy of the state. If that fails, the commits before it can still be
 /// saved.
-fn follow(state: &State, stored: Result<Stored, Refusal>) -> Result<(State, Bytes), Refusal> {
+fn apply_commit(state: &State, stored: Result<Stored, Refusal>) -> Result<(State, Bytes), Refusal> {
     let stored = stored?;
     let mut next = state.clone();
     advance(&mut next, &stored, &mut Touched::default())?;
@@ -88,12 +88,12 @@ fn follow(state: &State, stored: Result<Stored, Refusal>) -> Result<(State, Byte
 }
 
 /// Checks that the log continues the backup. If the log's copy of the backup's last commit is
-/// damaged, the next commit can still prove it, since that holds the same hash.
+/// damaged, the next commit can still prove the match, because it holds its predecessor's hash.
 async fn check_continuation(log: &Log, head: u64, saved: &Head) -> Result<(), Refusal> {
     let position = saved.position;
     let problem = if head < position {
         format!("it ends at position {head}, and the backup at {position}")
-    } else if log.holds(position, saved.hash).await? || names_as_previous(log, saved).await? {
+    } else if log.holds(position, saved.hash).await? || next_commit_links_to(log, saved).await? {
         return Ok(());
     } else {
         format!("its commit at position {position} is another, or is damaged")
@@ -105,7 +105,7 @@ async fn check_continuation(log: &Log, head: u64, saved: &Head) -> Result<(), Re
     )))
 }
 
-async fn names_as_previous(log: &Log, saved: &Head) -> Result<bool, Refusal> {
+async fn next_commit_links_to(log: &Log, saved: &Head) -> Result<bool, Refusal> {
     let next =
         log.commit_at(saved.position + 1).await?.and_then(|bytes| Commit::decode(bytes).ok());
     Ok(next.is_some_and(|commit| commit.previous_hash == saved.hash))

@@ -14,26 +14,27 @@ use crate::output::{self, Cell, Output, Rows};
 pub struct Summary {
     pub position: u64,
     commit_hash: String,
-    /// This is the position and the hash, in the form that `--head` takes.
+    /// The last commit's position and hash, in the form that `--head` takes.
     head: String,
-    /// This is the time of the last commit.
+    /// The time of the last commit.
     time: String,
     log_version: u32,
     commits_copied: u64,
     uploads: u64,
     absent_uploads: Vec<String>,
-    /// How many minutes, hours and days of the usage history it has.
+    /// How many spans of usage history the backup has. A span is a minute, an hour or a day.
     usage_spans: u64,
     pub sealing_keys: Vec<SealingKey>,
-    /// These sentences describe the keys that must be kept with the backup.
+    /// Descriptions of the keys that must be kept with the backup.
     keep_too: Vec<String>,
 }
 
+/// A key for which secrets in the log are sealed (encrypted).
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SealingKey {
     pub public_key: String,
-    /// How many of the secrets in use this key opens.
+    /// How many of the secrets in use this key decrypts.
     pub secrets: u64,
 }
 
@@ -44,12 +45,15 @@ impl Summary {
             *counts.entry(&sealed.recipient).or_default() += 1;
         }
         let sealing = counts.iter().map(|(key, count)| {
-            format!("the sealing key {key} (control.json), without which secrets cannot be opened ({count} in use)")
+            format!(
+                "the sealing key {key} (control.json), without which secrets cannot be opened \
+                 ({count} in use)"
+            )
         });
         let others = [
             "the bus's keys (its configuration, and the services' files), without which those \
              must all be made anew",
-            "the key of the user `admin` (admin.json), without which it takes --restore-admin",
+            "the key of the user `admin` (admin.json), without which you need --restore-admin",
         ];
         let position = state.head.position;
         let commit_hash = hex::encode(state.head.hash);
@@ -82,10 +86,23 @@ impl Summary {
     pub fn print(&self, output: Output) -> anyhow::Result<()> {
         self.warn();
         output.one(self, || {
-            let labels = ["Head", "Time", "Log version", "Commits copied", "Uploads", "Absent uploads", "Usage spans"];
-            let keys: String = self.keep_too.iter().map(|key| format!("\n  - {}", output::printable(key))).collect();
+            let labels = [
+                "Head",
+                "Time",
+                "Log version",
+                "Commits copied",
+                "Uploads",
+                "Absent uploads",
+                "Usage spans",
+            ];
+            let keys: String = self
+                .keep_too
+                .iter()
+                .map(|key| format!("\n  - {}", output::printable(key)))
+                .collect();
             format!(
-                "{}\n\nThe hash chain is sound. A backup holds no key, so keep these too, in another place:{keys}\n\
+                "{}\n\nThe hash chain is sound. A backup holds no key, so keep these too, in \
+                 another place:{keys}\n\
                  With `allot up`, all of them are in cluster.json.",
                 output::facts(labels.into_iter().zip(self.rows().into_iter().flatten()))
             )

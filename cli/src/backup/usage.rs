@@ -1,8 +1,8 @@
-//! A backup's usage history: a file for each minute, hour or day that has samples, named
-//! `TIER-START`.
+//! A backup's usage history: one file for each span (a minute, an hour or a day) that has samples.
+//! The file is named `TIER-START`, where the tier is a number that stands for the span's length.
 //!
-//! A file is its length-delimited entries, and then their SHA-256. Each is replaced whole. It has
-//! the fullest entries that any projections service has offered.
+//! A file holds length-delimited entries, followed by their SHA-256, and is always replaced as a
+//! whole. It keeps the most complete entries that any projections service has offered.
 
 use std::{
     collections::BTreeMap,
@@ -84,7 +84,8 @@ pub async fn save(folder: &mut Folder, bus: &Bus) -> anyhow::Result<()> {
     let mut progress = folder.manifest.usage_until.clone();
     for span in spans(folder)? {
         if read(&span.path(folder)).is_err_and(|error| error.is::<Refusal>()) {
-            // Everything is asked for again, also if this backup is interrupted.
+            // The file is damaged, so the whole history must be fetched again. The reset is saved
+            // at once, in case this backup is interrupted.
             progress.clear();
             folder.save_usage_progress(progress.clone())?;
             fs::remove_file(span.path(folder))?;
@@ -100,7 +101,7 @@ pub async fn save(folder: &mut Folder, bus: &Bus) -> anyhow::Result<()> {
     for offer in offers {
         copy(folder, bus, &offer)
             .await
-            .with_context(|| format!("cannot copy that of {}", offer.service))?;
+            .with_context(|| format!("cannot copy the usage history of {}", offer.service))?;
         progress.insert(offer.service, offer.until);
     }
     prune(folder)?;
@@ -155,7 +156,8 @@ fn prune(folder: &Folder) -> io::Result<()> {
     Ok(())
 }
 
-/// A damaged file is left out with a note, so that it costs only its own samples.
+/// Restores the usage history. A damaged file is skipped with a note, so that it costs only its own
+/// samples.
 pub async fn restore(folder: &Folder, log: &Log) -> anyhow::Result<()> {
     let spans = spans(folder)?;
     if spans.is_empty() {

@@ -34,7 +34,13 @@ Exit status: 0 success, 1 refused or failed, 2 wrong usage, 3 no answer (the out
 
 /// A GPU cluster control plane: guaranteed quotas, fair borrowing, and a replayable history.
 #[derive(Parser)]
-#[command(name = "allot", bin_name = "allot", version, max_term_width = 100, after_help = AFTER_HELP)]
+#[command(
+    name = "allot",
+    bin_name = "allot",
+    version,
+    max_term_width = 100,
+    after_help = AFTER_HELP
+)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,

@@ -1,9 +1,9 @@
-//! The allowlist of fields that a support bundle may contain. A field that is added to a view stays
-//! out of bundles until it is listed here.
+//! The allowlist of fields that a support bundle may contain. A field that is added to a query's
+//! answer stays out of bundles until it is listed here.
 //!
 //! Each list is a string of dotted paths, separated by spaces. A path includes everything beneath
-//! it. A message is included only if Allot builds it from names and numbers. The messages of pods
-//! and refusals are left out, because they can quote a command, a URL or a value.
+//! it. A free-text message is included only if Allot builds it from names and numbers. The messages
+//! of pods and refusals are left out, because they can quote a command, a URL or a value.
 
 use allot_bus_schemas::{AuditResult, HistoryEntry, WorkloadView};
 use serde::Serialize;
@@ -52,8 +52,8 @@ const SAFE_REASONS: &str = "never-fits no-room over-limit over-quota reserved to
 
 const ENTRY: &str = "id position time type subjectType entityType entityId result action cluster";
 
-/// These are included only for requests that succeeded. A failed request can have anything in place
-/// of a name, such as a password that was typed at the wrong prompt.
+/// These fields are included only for requests that succeeded. A failed request can have anything
+/// in place of a name, such as a password that was typed at the wrong prompt.
 const ENTRY_NAMES: &str = "subject entityName project";
 
 /// The events whose messages are safe to include.

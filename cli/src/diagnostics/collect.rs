@@ -84,7 +84,8 @@ pub async fn all(session: &Session, bundle: &mut Bundle) {
 /// Connects, or returns an explanation that is safe to put in the bundle.
 async fn connect(session: &Session) -> Result<&Client, String> {
     session.client().await.map_err(|refusal| {
-        // The refusal itself can quote the configuration, so only the caller sees it.
+        // The refusal itself can quote the configuration, so it is printed but kept out of the
+        // bundle.
         output::note(&format!("warning: {refusal}"));
         match refusal.code() {
             ErrorCode::Unavailable => {

@@ -1,7 +1,8 @@
 //! `allot import runai`, which converts saved responses of Run:ai's API into manifests.
 //!
-//! The conversion is in `allot-compat-runai`. This module finds the files, provides the rehearsal
-//! and prints the report. It talks to no cluster.
+//! The conversion is in `allot-compat-runai`. This module finds the files, provides an in-memory
+//! cluster on which the manifests are tried out, and prints the report. It talks to no real
+//! cluster.
 
 mod rehearsal;
 mod report;

@@ -10,8 +10,8 @@ use serde_json::json;
 
 use super::{Cell, Output, Rows, in_brief, printable, say};
 
-/// Summarizes the pod's fields of a spec on one line. It names environment variables but leaves out
-/// their values.
+/// Summarizes on one line the fields of a spec that describe a pod. It names environment variables
+/// but leaves out their values.
 fn pod_in_brief(spec: &WorkloadSpec) -> String {
     let mut fields = json!(spec);
     if let Some(fields) = fields.as_object_mut() {

@@ -52,8 +52,8 @@ pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, Cell)>) -> String {
     custom_table(&[], rows)
 }
 
-/// Renders a table whose columns are at least `min_widths` wide, and raises those to the widths
-/// that it used.
+/// Renders a table whose columns are at least `min_widths` wide, and updates `min_widths` to the
+/// widths that it used.
 pub(super) fn render_table(
     columns: &[&str],
     rows: impl IntoIterator<Item = Vec<Cell>>,

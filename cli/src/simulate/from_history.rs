@@ -51,8 +51,8 @@ pub async fn run(
     let lines: Vec<_> = changed.steps.iter().map(|step| step.line).collect();
     let after = play(changed, &file_name)?;
     for refused in &after.refused {
-        // Only the user's steps have lines. If one was refused, the rerun did not test what the
-        // user asked for.
+        // Only the steps from the user's file have line numbers. If one was refused, the rerun did
+        // not test what the user asked for.
         if let Some(line) = lines[refused.step] {
             return Err(Problem::invalid(line, refused.message.clone()).in_file(&file_name).into());
         }

@@ -11,7 +11,7 @@ pub enum Family {
     Workspace,
     /// Every training workload: both `Standard` and `Gang`.
     Training,
-    /// A training workload with one pod, or a sweep.
+    /// A training workload with one pod, or a sweep, which runs one command many times.
     Standard,
     Gang(Framework),
     /// Every inference workload, including `DistributedInference`.

@@ -48,7 +48,7 @@ pub struct Logs {
     since: Option<String>,
 }
 
-/// The answer in the formats other than a table.
+/// What the command prints in JSON, YAML or CSV: the pod's output, and where parts are missing.
 #[derive(Serialize)]
 struct CollectedOutput {
     output: String,

@@ -38,8 +38,8 @@ pub struct Sending {
     submit_timeout: SubmitTimeout,
     #[command(flatten)]
     running_timeout: RunningTimeout,
-    /// This is printed only after the submission is accepted. If it is refused, scripts expect the
-    /// refusal to be the only thing on standard error.
+    /// The size of the upload, printed only after the submission is accepted. If it is refused,
+    /// scripts expect the refusal to be the only thing on standard error.
     #[arg(skip)]
     pub upload_summary: Option<String>,
 }
@@ -132,8 +132,8 @@ async fn follow_to_end(
     Ok(status.map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-/// Adds what the output and the exit status do not show. An ordinary failure of the only pod needs
-/// no explanation.
+/// Prints why the workload ended, or else that only its first pod's output was shown. An ordinary
+/// failure of the only pod needs no explanation.
 fn explain_ending(workload: &WorkloadView) {
     let has_several_pods = workload.pods.len() > 1;
     if let Some(reason) = &workload.reason

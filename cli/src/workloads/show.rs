@@ -142,7 +142,7 @@ fn describe_variable(variable: &EnvironmentVariable) -> String {
     }
 }
 
-/// Describes the weakest enforcement that any of the workload's pods has.
+/// Describes the weakest enforcement of the GPU memory limit that any of the workload's pods has.
 fn describe_gpu_memory_limit(workload: &WorkloadView) -> Cell {
     let any_pod_has =
         |enforcement| workload.pods.iter().any(|pod| pod.gpu_memory_enforcement() == enforcement);

@@ -12,8 +12,8 @@ use crate::{parsers::positive_seconds, session::Session};
 
 pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Retrying is safe only while the cluster remembers the command's id. Two thirds of that time
-/// leaves a margin.
+/// Retrying is safe only while the cluster remembers the command's id. The longest timeout is two
+/// thirds of that time, to leave a margin.
 const MAX_SUBMISSION_SECONDS: u32 = (COMMAND_MEMORY_MS / 1000 * 2 / 3) as u32;
 
 #[derive(Args)]
@@ -38,7 +38,7 @@ fn submission_seconds(text: &str) -> Result<u32, String> {
 
 impl SubmitTimeout {
     /// Sends the action, which must be the session's first command. Each retry uses a new session
-    /// with the same first id, so the action takes effect at most once.
+    /// with the same command id, so the action takes effect at most once.
     pub async fn send(
         &self,
         session: &Session,

@@ -1,8 +1,7 @@
 //! The tar archives in which tunnels carry files. The command line and the agent both pack and
 //! unpack them here.
 //!
-//! Whoever made an archive is not trusted: nothing in it is written outside the place that was
-//! asked for.
+//! Whoever made an archive is not trusted: nothing in it is written outside the destination.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -42,7 +41,7 @@ pub fn append_tree(
     name: &Path,
 ) -> io::Result<()> {
     builder.follow_symlinks(false);
-    // A link to a folder is followed only if it is the very path that was asked for.
+    // A link to a folder is followed only if the link is `root` itself.
     let root = if root.is_dir() { root.join("") } else { root.to_owned() };
     let mut hard_links: HashMap<(u64, u64), PathBuf> = HashMap::new();
     for entry in WalkDir::new(&root).follow_root_links(false) {

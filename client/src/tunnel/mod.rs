@@ -16,7 +16,8 @@ use crate::Client;
 /// The agent's end of a tunnel.
 pub type Entrance = allot_bus::tunnel::Entrance<Client>;
 
-/// A program that is exiting waits no longer than this to tell the agents.
+/// A program that is exiting waits no longer than this to tell the agents that its tunnels are
+/// closed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Endpoint for Client {
@@ -35,14 +36,14 @@ impl Client {
         self.ask_for_tunnel(question::Kind::Connect(connect)).await
     }
 
-    /// Asks a question whose answer is a tunnel, and takes up the client's end of it.
+    /// Asks a question whose answer is a tunnel, and starts the client's end of that tunnel.
     pub async fn ask_for_tunnel(&self, question: question::Kind) -> Result<Tunnel, Refusal> {
         let terms = self.ask_all(question).await?.tunnel.unwrap_or_default();
         Tunnel::start(self, terms, self.closing.subscribe()).await
     }
 
-    /// Ends all of this client's tunnels. Call it before the program exits, because an agent that
-    /// is not told keeps what the tunnels started running for another 30 seconds.
+    /// Ends all of this client's tunnels. Call it before the program exits, or else the programs
+    /// that were started through the tunnels keep running for another 30 seconds.
     pub async fn close_tunnels(&self) {
         self.closing.send_replace(());
         let agents_told = async {

@@ -74,16 +74,16 @@ fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result
         ["email_verified", "xms_edov"].into_iter().find_map(|name| scalar(find(all, name)?));
     let is_verified = verdict.map(|verdict| verdict.eq_ignore_ascii_case("true") || verdict == "1");
 
-    let chosen = settings
+    let custom_email_claim = settings
         .claims
         .as_ref()
         .map(|names| names.email.as_str())
         .filter(|name| !["", "email"].contains(name));
-    let email = text(chosen.unwrap_or("email"));
-    let is_disowned = is_verified == Some(false) && email == text("email");
+    let email = text(custom_email_claim.unwrap_or("email"));
+    let is_marked_unverified = is_verified == Some(false) && email == text("email");
     if settings.trust_unverified_email
         || is_verified == Some(true)
-        || (chosen.is_some() && !is_disowned)
+        || (custom_email_claim.is_some() && !is_marked_unverified)
     {
         return Ok(Address { verified: Some(email.ok_or_else(no_address)?), unverified: None });
     }
@@ -92,11 +92,14 @@ fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result
     let is_guest = text("idp").is_some_and(|home| Some(home) != text("iss"));
     let principal =
         text("preferred_username").filter(|name| name.contains('@') && !name.contains("#EXT#"));
-    let verified =
-        if statement.is_from_entra && !is_guest && chosen.is_none() { principal } else { None };
+    let verified = if statement.is_from_entra && !is_guest && custom_email_claim.is_none() {
+        principal
+    } else {
+        None
+    };
     match (verified, email) {
         (None, None) => Err(no_address()),
-        (None, Some(email)) if is_disowned => {
+        (None, Some(email)) if is_marked_unverified => {
             Err(format!("it has not verified {email:.254}; verify that address there"))
         }
         (verified, email) => Ok(Address { verified, unverified: email }),
@@ -142,7 +145,10 @@ mod tests {
 
     #[test]
     fn claims_are_read_in_each_shape_that_providers_give() {
-        let given = json!({"email": "a@b", "GROUPS": {"1": "x"}, "UID": "5", "gidNumber": [6], "SUPPLEMENTARYGROUPS": [7, "8"]});
+        let given = json!({
+            "email": "a@b", "GROUPS": {"1": "x"},
+            "UID": "5", "gidNumber": [6], "SUPPLEMENTARYGROUPS": [7, "8"],
+        });
         let (_, claims) = read_with(json!({}), given).unwrap();
         assert_eq!(
             (claims.groups, claims.uid, claims.gid),

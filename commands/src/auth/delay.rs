@@ -2,7 +2,7 @@
 //!
 //! Failures are counted for each name from each address, and for each name from anywhere. Names
 //! that do not exist are counted too, so a delay does not reveal whether a user exists. The counts
-//! are in the leader's memory, so a new leader starts afresh.
+//! are kept only in the memory of the leading control service, so a new leader starts afresh.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,8 @@ struct Rule {
     max_delay_ms: i64,
 }
 
-/// The key is a hash, so that a long name takes no more memory than a short one.
+/// Identifies a counter. The key is a hash, so that a long name takes no more memory than a short
+/// one.
 type Key = [u8; 32];
 
 #[derive(Default)]

@@ -13,7 +13,7 @@ const OFFLINE_ACCESS: &str = "offline_access";
 const GROUPS: &str = "groups";
 
 pub struct Dialect {
-    /// This is `None` if the provider does not list its scopes.
+    /// `None` if the provider does not list its scopes.
     pub supported_scopes: Option<Vec<String>>,
     pub is_entra: bool,
 }
@@ -25,7 +25,8 @@ impl Dialect {
             .map(|scopes| scopes.iter().any(|supported| supported == scope))
     }
 
-    /// A provider may refuse a request for a scope that it does not have, as Google does.
+    /// Returns the scopes to request. A provider may refuse a request for a scope that it does not
+    /// have, as Google does.
     pub fn scopes(&self, settings: &IdentityProviderSettings) -> Vec<String> {
         if !settings.scopes.is_empty() {
             return settings.scopes.clone();

@@ -1,9 +1,10 @@
 //! Signing in and renewing credentials.
 //!
-//! The gateway forwards each request as a `Knock`. Checking its proof is slow, since that means
-//! hashing a password or calling the identity provider. So it happens here, beside the writer. The
-//! writer is then told what was proven, checks that against the current state, and commits the new
-//! login. Only after that is a JWT minted.
+//! The gateway forwards each request as a `Knock` message. Checking the caller's proof of identity
+//! is slow, since that means hashing a password or calling the identity provider. So it happens
+//! here, outside the writer, which decides commands and writes the log. The writer is then told
+//! what was proven, checks that against the current state, and commits the new login, a public key
+//! that then stands for the caller on the bus. Only after that is a JWT minted.
 
 mod claims;
 mod delay;
@@ -59,8 +60,8 @@ const HASH_QUEUE_TIMEOUT: Duration = Duration::from_secs(3);
 const PASSWORD_CHARACTERS: std::ops::RangeInclusive<usize> = 12..=256;
 const VERIFIER_CHARACTERS: std::ops::RangeInclusive<usize> = 43..=128;
 
-/// This hash is checked when a name has no password, so that the time taken does not reveal that.
-/// If it cannot be made, the check fails as any wrong password does.
+/// This hash is checked when a name has no password, so that the time taken does not reveal which
+/// names have one. If the hash cannot be made, the check fails as any wrong password does.
 static DECOY: LazyLock<String> = LazyLock::new(|| {
     secrets::new_password()
         .and_then(|password| secrets::hash_password(&password))
@@ -73,8 +74,8 @@ pub struct Authenticator {
     queue: Queue,
     hashes: Semaphore,
     delays: Mutex<Delays>,
-    /// This has a lock for each login that is being rechecked. A provider that sees one refresh
-    /// token twice treats it as stolen, so rechecks of a login must not overlap.
+    /// A lock for each login that is being rechecked with the identity provider. A provider that
+    /// sees one refresh token twice treats it as stolen, so rechecks of a login must not overlap.
     rechecks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -144,7 +145,8 @@ impl Authenticator {
         }
     }
 
-    /// Has the writer record the admission, and waits until the committed state shows it.
+    /// Has the writer record the outcome of a sign-in or a renewal, and waits until the committed
+    /// state shows it.
     async fn tell_writer(&self, origin: &Origin, admission: Admission) -> Result<(), Refusal> {
         let reply = self
             .queue
@@ -313,7 +315,8 @@ impl Authenticator {
         let (provider, statement) = self.with_provider(redirect, ask).await?;
         let statement = statement.map_err(|failure| match failure {
             Failure::Refused(reason) => deny(reason),
-            // At a renewal, the provider's trouble does not end the session. The client retries.
+            // At a renewal, a failure to reach the provider does not end the session. The client
+            // retries.
             Failure::Broken(refusal) if target.is_some() => refusal.into(),
             Failure::Broken(refusal) => Box::new(Denial {
                 failure: Denial::with_reason(SignInMethod::Sso, None, &refusal.message).failure,
@@ -330,7 +333,7 @@ impl Authenticator {
         secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, token)
     }
 
-    /// A renewal needs no earlier JWT. It needs only the key of a login that the state still has.
+    /// A renewal needs no earlier JWT. It needs only the key of a login that has not ended.
     async fn renew(
         &self,
         request: &RenewCredentials,

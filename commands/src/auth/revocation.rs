@@ -1,9 +1,10 @@
 //! Revoking refresh tokens at the identity provider once their sessions have ended, since the log
-//! keeps them for ever.
+//! keeps the encrypted tokens for ever.
 //!
-//! Google and Keycloak end a whole grant with any of its tokens, which would sign the user out on
-//! their other machines. So a token waits until its user has no session left. Waiting tokens are in
-//! the leader's memory, and are lost with it.
+//! Google and Keycloak end a whole grant when any one of its tokens is revoked, which would sign
+//! the user out on their other machines. So a token waits until its user has no session left.
+//! Waiting tokens are kept only in the memory of the leading control service, and are lost when it
+//! stops leading.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,10 +16,11 @@ use tokio::sync::mpsc;
 
 use super::{Authenticator, sso::Failure};
 
-/// While the provider is slow, further tokens are left to expire there.
+/// How many tokens may be queued for revoking. If a slow provider lets the queue fill up, further
+/// tokens are not revoked, and expire by themselves.
 const MAX_QUEUED: usize = 1_024;
 
-/// A user's older tokens beyond this are also left to expire.
+/// How many tokens wait for a user's last session to end. Older ones are left to expire.
 const MAX_WAITING_PER_USER: usize = 16;
 
 /// Revoking takes no redirect, but the library wants an address for one.
@@ -56,10 +58,10 @@ impl Authenticator {
             if !providers.is_some_and(|(before, after)| before.is_same_client(&after.settings)) {
                 waiting.clear();
             }
-            let has_left = |user: &u64, _: &mut _| {
+            let has_no_session = |user: &u64, _: &mut _| {
                 after.logins_of(*user).all(|login| login.refresh_token.is_none())
             };
-            for token in waiting.extract_if(.., has_left).flat_map(|(_, tokens)| tokens) {
+            for token in waiting.extract_if(.., has_no_session).flat_map(|(_, tokens)| tokens) {
                 if let Some(provider) = &after.provider {
                     due.try_send((provider.clone(), token)).ok();
                 }

@@ -1,12 +1,13 @@
-//! What the leader does while the bus has no space.
+//! What the leading control service does while the bus has no space.
 //!
 //! It keeps trying to store one commit, and refuses every request that would need another.
 //! Heartbeats and credential renewals need no commit, so running work is unaffected.
 //!
 //! If the bus refused the commit outright, the leader takes it back, so that its callers can be
-//! told that nothing was done. It then tries to store a new first commit instead. If the commit may
-//! be in the log after all, the leader must stand by it, and its callers are told that their
-//! commands may take effect later.
+//! told that nothing was done. It then starts a new term, and tries to store the commit that
+//! announces that term instead. If the commit may be in the log after all, the leader must keep
+//! trying to store that same commit, and its callers are told that their commands may take effect
+//! later.
 
 use allot_bus_schemas::{Refusal, Reply};
 use allot_event_log::append::{Appender, Full, Progress, StreamAnswer};
@@ -15,7 +16,8 @@ use super::{Leader, Now, Output, Phase};
 use crate::writer::refused;
 
 impl<R> Leader<R> {
-    /// Answers all who wait for the appender's commit, and starts waiting for space.
+    /// Answers every request that waits for the commit which `appender` could not store, and starts
+    /// waiting for space.
     pub(super) fn wait_for_space(
         &mut self,
         appender: &Appender,
@@ -85,7 +87,8 @@ impl<R> Leader<R> {
     }
 }
 
-/// A command that is sent again may have its reply in an earlier commit, and that reply stands.
+/// Returns `reply` if it was stored in a commit before the log position `position`, as the reply to
+/// a repeated command may have been. Otherwise refuses with `otherwise`.
 fn if_stored_before(position: u64, reply: Reply, otherwise: &Refusal) -> Reply {
     if reply.position < position { reply } else { refused(otherwise.clone()) }
 }

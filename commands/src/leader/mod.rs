@@ -1,17 +1,19 @@
-//! One term as the leader, as a state machine without I/O.
+//! One term of a control service as the leader, which alone writes the log. This module is a state
+//! machine without I/O.
 //!
-//! The caller passes in requests and the stream's answers, and carries out the [`Output`]s that
-//! [`Leader::poll`] returns. `shell` does that on the real bus, and the fault simulator on a
-//! simulated one.
+//! The caller passes in requests and the answers of the NATS stream that stores the log, and
+//! carries out the [`Output`]s that [`Leader::poll`] returns. `shell` does that on the real bus,
+//! and the fault simulator on a simulated one.
 //!
-//! A term begins with a commit that announces the new leader, which fences the previous one. After
-//! that the leader repeats one cycle. It decides all waiting requests as a batch, stores the
-//! batch's commit, and only then replies. A batch without a commit was decided on a state that a
-//! newer leader may have overtaken, so its replies wait until the stream confirms our head. The
-//! term ends when the leader is fenced or asked to stop. No reply is therefore ever based on
-//! something that is not in the log.
+//! A term begins with a commit that announces the new leader, which fences the previous one: its
+//! writes fail from then on. After that the leader repeats one cycle. It decides all waiting
+//! requests as a batch, stores the batch's commit, and only then replies. A batch without a commit
+//! was decided on a state that a newer leader may have overtaken, so its replies wait until the
+//! stream confirms that the log's head, its newest commit, is still this leader's. The term ends
+//! when the leader is fenced or asked to stop. No reply is therefore ever based on something that
+//! is not in the log.
 //!
-//! `full_bus` has what happens while the bus has no space.
+//! `full_bus` handles what happens while the bus has no space.
 
 mod full_bus;
 pub(crate) mod shell;
@@ -36,9 +38,9 @@ const HOUSEKEEPING_EVERY_MS: i64 = 1_000;
 #[derive(Clone, Copy)]
 pub struct Now {
     pub monotonic_ms: i64,
-    /// This is the date that the service trusts.
+    /// The date that the service trusts.
     pub date: Time,
-    /// This is the date that the host's clock shows, trusted or not.
+    /// The date that the host's clock shows, trusted or not.
     pub system_date: Time,
 }
 
@@ -71,7 +73,7 @@ pub struct Leader<R> {
     committed: State,
     phase: Phase<R>,
     requests: VecDeque<(Request, R)>,
-    /// These are the actions of the current round of housekeeping that are not yet decided.
+    /// The actions of the current round of housekeeping that are not yet decided.
     chores: VecDeque<Action>,
     housekeeping_at_ms: i64,
     is_listening: bool,
@@ -93,14 +95,16 @@ enum Phase<R> {
 /// What is held back until a commit is stored.
 struct Batch<R> {
     replies: Vec<(R, Reply)>,
-    /// The spans of traced placements end when they are dropped.
+    /// The tracing spans of the batch's placements. They are held here so that they end only when
+    /// the commit is stored.
     _placements: Vec<Span>,
     /// The leader is stopping, and this is its last commit.
     is_last: bool,
 }
 
 impl<R> Leader<R> {
-    /// The caller holds the lease, and `state` is at the log's head.
+    /// Begins a term. The caller holds the lease that entitles it to lead, and `state` is at the
+    /// log's head.
     pub fn take_over(
         state: State,
         term: Term<'_>,
@@ -145,12 +149,13 @@ impl<R> Leader<R> {
         self.writer.known_versions = versions;
     }
 
-    /// The caller bounds how many requests wait.
+    /// Queues a request for the next batch. The caller must limit how many requests wait.
     pub fn submit(&mut self, request: Request, recipient: R) {
         self.requests.push_back((request, recipient));
     }
 
-    /// Ends the term after one last commit, which records what has so far only been counted.
+    /// Ends the term after one last commit, which records the refusals and failed sign-ins that
+    /// have so far only been counted.
     pub fn stop(&mut self) {
         self.is_stopping = true;
     }

@@ -47,12 +47,12 @@ pub struct Shell<'a> {
     pub meters: &'a Arc<Meters>,
     pub past: Arc<Past>,
     pub roster: &'a Roster,
-    /// This becomes true when the service is asked to stop.
+    /// Becomes true when the service is asked to stop.
     pub stopping: watch::Receiver<bool>,
 }
 
 impl Shell<'_> {
-    /// Takes over from `state`, and returns when the term is over.
+    /// Leads for one term, starting from `state`, and returns when this service stops leading.
     ///
     /// `on_elected` is called when the term's first commit has been stored.
     pub async fn lead(
@@ -64,7 +64,8 @@ impl Shell<'_> {
     ) -> anyhow::Result<()> {
         let watch = SharedWatch::new(monotonic_ms());
         // The lease is renewed on the runtime's workers, and the leader runs on the main thread.
-        // So no scheduling pass holds up a renewal. A standby would only meet the same pass.
+        // So no scheduling pass holds up a renewal. Losing the lease during a slow pass would not
+        // help, since the next leader would have to run the same pass.
         let mut renewal = JoinSet::new();
         renewal.spawn(keep_lease(lease, watch.clone()));
         let leader = Leader::take_over(state, term, watch.clone(), now())?;
@@ -201,8 +202,8 @@ async fn sleep_for(duration_ms: Option<u64>) {
     }
 }
 
-/// Returns when another service holds the lease. While the bus is out, nobody else can write
-/// either, so the term goes on.
+/// Renews the leader's lease, and returns when another service holds it. While the bus is down,
+/// nobody else can write either, so the term goes on.
 async fn keep_lease(mut lease: Lease, watch: SharedWatch) {
     loop {
         sleep(RENEW_EVERY).await;

@@ -1,9 +1,10 @@
 //! Sending notifications about workloads and nodes.
 //!
-//! The leader follows the log, and puts each resulting notice in an outbox on the bus. One task for
-//! each channel sends that channel's notices in order, and removes each once it is delivered. The
-//! outbox and the log position that it has reached outlast any service, so each notice is sent at
-//! least once.
+//! The leading control service follows the log, and puts each resulting notice in an outbox on the
+//! bus. A channel is a destination: a webhook, Slack or e-mail. One task for each channel sends
+//! that channel's notices in order, and removes each once it is delivered. The outbox and its
+//! cursor, which says how far the log has been read, survive a restart or a change of leader, so
+//! each notice is sent at least once.
 
 mod notices;
 mod outbox;

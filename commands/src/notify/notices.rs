@@ -1,4 +1,5 @@
-//! Working out which notices a commit, or the passing of time, causes for each channel.
+//! Working out which notices a commit, or the passing of time, causes for each notification
+//! channel.
 
 use std::ops::Range;
 
@@ -16,7 +17,7 @@ use allot_domain::{
     workloads::Workload,
 };
 
-/// Each notice is paired with the id of its channel.
+/// Notices, each paired with the id of the channel that is to get it.
 pub type Addressed = Vec<(u64, Notice)>;
 
 fn channels(state: &State) -> impl Iterator<Item = (u64, Place, &Channel)> {
@@ -91,7 +92,8 @@ pub fn of_commit(
     addressed
 }
 
-/// A set runs when the first of its members does.
+/// Whether a workload that has just started deserves a "running" notice. Of a sweep's runs or a
+/// model's replicas, only the first to run does.
 fn is_first_to_run(before: &State, after: &State, workload: &Workload) -> bool {
     let first_to_run = |state: &State| {
         let mut members = state.members(state.workloads.get(&workload.named_id())?);
@@ -134,8 +136,9 @@ fn of_event(state: &State, workload: &Workload, event: &Kind) -> Option<(Place, 
     let (kind, news) = match event {
         Kind::WorkloadEvicted(eviction) => {
             let past = workload.last_eviction.as_ref()?;
-            let is_foreign = past.for_project.is_some_and(|project| project != workload.project());
-            let cause = if is_foreign { HIDDEN_WORKLOAD } else { &past.cause };
+            let is_for_another_project =
+                past.for_project.is_some_and(|project| project != workload.project());
+            let cause = if is_for_another_project { HIDDEN_WORKLOAD } else { &past.cause };
             (
                 NoticeKind::Evicted,
                 format!("was {}", eviction_sentence(eviction, cause, &past.queue)),

@@ -27,7 +27,8 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 
 const ADDED_AT_ONCE: usize = 256;
 
-/// How far notices have been made: the log's position, and the time for warnings of time limits.
+/// How far the notifier has got: `position` is the number of the last commit that it has read, and
+/// every time-limit warning that was due before `warned_until` has been made.
 #[derive(Message)]
 pub struct Cursor {
     #[prost(uint64, tag = 1)]

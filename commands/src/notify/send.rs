@@ -69,7 +69,8 @@ pub fn send(
     }
 }
 
-/// A redirect is not followed, since the administrator has not chosen where it leads.
+/// Posts `body`, signed with `key` unless that is empty. A redirect is not followed, since the
+/// administrator has not chosen where it leads.
 fn post(url: &str, key: &str, body: &str) -> Result<(), Failure> {
     let request = http::agent_for(url, TIMEOUT)
         .post(url)
@@ -122,7 +123,7 @@ fn mail(
                 Some(450 | 452 | 550..) => {
                     outcome = outcome.and(Err(Failure::Permanent(format!("{to}: {error}"))))
                 }
-                // The other codes are about the channel.
+                // Any other error concerns the whole channel, and not just this recipient.
                 _ => return Err(transient(error)),
             }
         }
@@ -131,13 +132,14 @@ fn mail(
     outcome
 }
 
-/// A password leaves this machine only under TLS. Without one, TLS is used if the server offers it.
+/// A password leaves this machine only under TLS. Without a password, TLS is used if the server
+/// offers it.
 fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failure> {
     let url = Url::parse(&channel.url).map_err(transient)?;
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let is_wrapped = url.scheme() == "smtps";
+    let is_implicit_tls = url.scheme() == "smtps";
     let trust = || TlsParameters::new(host.to_owned()).map_err(transient);
-    let tls = if is_wrapped {
+    let tls = if is_implicit_tls {
         Tls::Wrapper(trust()?)
     } else if http::is_on_this_machine(&channel.url) {
         Tls::None
@@ -146,7 +148,7 @@ fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failu
     } else {
         Tls::Required(trust()?)
     };
-    let port = url.port().unwrap_or(if is_wrapped { 465 } else { 587 });
+    let port = url.port().unwrap_or(if is_implicit_tls { 465 } else { 587 });
     let mut builder =
         SmtpTransport::builder_dangerous(host).port(port).tls(tls).timeout(Some(TIMEOUT));
     if !channel.username.is_empty() {

@@ -92,7 +92,8 @@ impl Writer {
         let mut reply = match self.execute(sender, command, pending) {
             Ok(reply) => reply,
             Err(refusal) => {
-                // A refusal that is over the rate must not grow the log, so it gets no receipt.
+                // A refusal beyond the sender's rate limit must not grow the log, so it gets no
+                // receipt.
                 if !self.record_refusal(sender, command, &refusal, pending) {
                     return refused(refusal);
                 }
@@ -145,8 +146,8 @@ impl Writer {
         hash(&[self.salt.as_bytes(), &command.encode_to_vec()].concat())
     }
 
-    /// Adds an event for the refusal. If the sender is over the rate, only counts it and returns
-    /// false.
+    /// Adds an event for the refusal. If the sender has exceeded the rate limit for recorded
+    /// refusals, only counts the refusal and returns false.
     fn record_refusal(
         &mut self,
         sender: &Sender,
@@ -166,7 +167,8 @@ impl Writer {
                 ..CommandRefused::default()
             },
         };
-        // A login that has ended belongs to no actor, so the event names the login itself.
+        // A login (the sender's public key) that has ended belongs to no user any more, so the
+        // event names the key itself.
         if let Some(login) = &sender.login
             && login.actor.is_none()
         {

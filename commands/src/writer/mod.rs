@@ -43,41 +43,42 @@ const MAX_BATCH_REQUESTS: usize = 1_000;
 /// The scheduler's events fill the commit up to this size, and the rest go in the next commit.
 const MAX_COMMIT_BYTES: usize = 900 * KIB;
 
-/// This bounds one scheduling pass, so that commands never wait long behind a large backlog.
+/// The most events that one scheduling pass makes, so that commands never wait long behind a large
+/// backlog.
 pub const EVENTS_PER_PASS: usize = 2_000;
 
 /// After a fault in the scheduler, it is not run for this long. It would only fail again.
 const PAUSE_AFTER_FAULT_MS: i64 = 5_000;
 
-/// The settings of one term as the writer.
+/// The settings of one term, which is a period in which one control service writes the log.
 #[derive(Clone, Default)]
 pub struct Term<'a> {
-    /// This is the control service's name.
+    /// The control service's name.
     pub name: &'a str,
-    /// If the log is empty, this login becomes the first administrator's.
+    /// If the log is empty, this public key becomes the first administrator's login.
     pub admin_login: &'a str,
     /// If this is set and the log is not empty, `admin_login` is made an administrator's again.
     pub restore_admin: bool,
     pub sealer: Arc<Sealer>,
-    /// Every writer of the log has this secret. It salts the digests of commands, which may hold
+    /// A secret that all writers of the log share. It salts the digests of commands, which may hold
     /// secret values.
     pub salt: &'a str,
 }
 
 pub struct Step {
-    /// The commit must be stored at the next position before any reply is sent. If there is none,
+    /// The commit, which must be appended to the log before any reply is sent. If there is none,
     /// the caller must instead confirm that it still leads.
     pub commit: Option<Bytes>,
     /// There is one reply for each request that was taken, in order.
     pub replies: Vec<Reply>,
-    /// These are the spans of traced workloads that were placed. They end when they are dropped.
+    /// The spans of traced workloads that were placed. They end when they are dropped.
     pub placements: Vec<Span>,
 }
 
 pub struct Writer {
     /// The log's version is not raised beyond what these services can read.
     pub known_versions: KnownVersions,
-    /// This is what the host's clock shows, trusted or not. Clients may share that clock, so
+    /// What the host's clock shows, trusted or not. Clients may share that clock, so
     /// commands with that date are accepted.
     pub system_time: Time,
     name: String,
@@ -85,9 +86,9 @@ pub struct Writer {
     epoch: u64,
     /// These events are applied to the state, but are not yet in a commit.
     backlog: VecDeque<Event>,
-    /// This is the log's time, which never goes back. It stands still while there is a backlog.
+    /// The log's time, which never goes back. It stands still while there is a backlog.
     time: Time,
-    /// This is the last reading of the clock. Unlike `time`, it can go back.
+    /// The last reading of the clock. Unlike `time`, it can go back.
     clock: Time,
     refusals: RefusalRate,
     sign_in_failures: SignInFailureRate,
@@ -95,12 +96,13 @@ pub struct Writer {
     is_retiring: bool,
     sealer: Arc<Sealer>,
     salt: String,
-    /// A value in the state may still be sealed for an earlier key.
+    /// A value in the state may still be sealed (encrypted) for a key that has been rotated out.
     is_resealing: bool,
 }
 
 impl Writer {
-    /// The new writer's first commit announces that it leads, which fences the previous writer.
+    /// The new writer's first commit announces that it leads, which makes any later write by the
+    /// previous writer fail.
     pub fn take_over(state: State, term: Term<'_>, now: Time) -> Result<Self, Refusal> {
         let epoch = state.head.epoch + 1;
         let time = now.max(state.head.time);
@@ -157,12 +159,12 @@ impl Writer {
     }
 
     /// Makes each later step record the refusals that have only been counted, without waiting for
-    /// the end of their minute.
+    /// the one-minute counting window to end.
     pub fn retire(&mut self) {
         self.is_retiring = true;
     }
 
-    /// Returns the position of the last commit that a step returned.
+    /// Returns the position, or number in the log, of the last commit that a step returned.
     pub fn position(&self) -> u64 {
         self.engine.state().head.position
     }
@@ -204,8 +206,9 @@ impl Writer {
             pending.add([event]);
         }
 
-        // Only a commit can forget receipts. A writer that refuses commands because it has too many
-        // receipts would otherwise make no commit, and so would never recover.
+        // Only a commit can forget receipts, the stored replies to commands. A writer that refuses
+        // commands because it has too many receipts would otherwise make no commit, and so would
+        // never recover.
         let forget_before = self.clock - COMMAND_MEMORY_MS;
         let was_busy =
             replies.iter().any(|reply| reply.refusal.as_ref().is_some_and(Refusal::is_transient));
@@ -243,7 +246,8 @@ impl Writer {
         }
     }
 
-    /// Records the counts of refusals and failed sign-ins that were over their rate.
+    /// Records the counts of refusals and failed sign-ins that were too frequent to get an event
+    /// each.
     fn record_summaries(&mut self, pending: &mut PendingCommit) {
         let until = if self.is_retiring { Time::MAX } else { self.time };
         for (actor, summary) in self.refusals.summaries(until) {
@@ -268,7 +272,8 @@ impl Writer {
         }
     }
 
-    /// A fault in the scheduler must not stop commands, since a command may be the way around it.
+    /// Runs a scheduling pass. A fault in the scheduler must not stop commands, since a command may
+    /// be the way around it.
     fn schedule(&mut self) {
         if self.time < self.scheduler_paused_until {
             return;

@@ -15,13 +15,14 @@ const SIGN_IN_FAILURES_PER_WINDOW: u64 = 20;
 /// In a flood of failed sign-ins, this many users and addresses are counted separately.
 const MAX_COUNTED: usize = 1_000;
 
-/// The summary names this many of the most frequent.
+/// The summary names this many of the most frequent users and addresses.
 const MAX_NAMED: usize = 10;
 
-/// This keeps the commit that holds the summaries small. The rest go in the next commit.
+/// The most summaries in one commit, which keeps that commit small. The rest go in the next commit.
 const SUMMARIES_AT_ONCE: usize = 500;
 
-/// Each sender has a window, kept under their actor's type and id. Unknown senders share one.
+/// Counts each sender's refusals in a one-minute window, keyed by the sender's type and id. Unknown
+/// senders share one.
 #[derive(Default)]
 pub struct RefusalRate(BTreeMap<(i32, u64), Window>);
 

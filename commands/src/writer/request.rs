@@ -1,4 +1,4 @@
-//! What the writer can be asked to do.
+//! What the writer of the log can be asked to do.
 
 use allot_bus_schemas::{Actor, Command, Origin, Refusal, Sealed, change::Kind};
 use allot_domain::access::sign_in::{Denial, ProviderClaims, VerifiedSignIn};
@@ -15,7 +15,7 @@ pub enum Request {
 }
 
 pub enum Admission {
-    /// The holder of this new login has proved who they are.
+    /// The holder of this new login, a public key, has proved who they are.
     SignIn { login: String, proven: VerifiedSignIn },
     /// The identity provider has confirmed a session again.
     Recheck { login: String, vouched: Box<ProviderClaims> },

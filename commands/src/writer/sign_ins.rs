@@ -34,7 +34,8 @@ impl Writer {
             return Ok(());
         };
 
-        // A denial without a failure, such as a provider's outage, says nothing about the user.
+        // A denial has no `failure` if the user was not at fault, as in an outage of the identity
+        // provider. Nothing is recorded then.
         let Some(failure) = denial.failure else { return Err(denial.refusal) };
         if self.sign_in_failures.admit(failure.target, &origin.address, self.time) {
             let tx = self.begin(Actor::default(), Some(origin));

@@ -1,4 +1,5 @@
-//! Converts a container: its command, variables, ports and readiness probe.
+//! Converts a container: its command, variables, ports and readiness probe. To "take" a value is to
+//! remove it from the Kubernetes object. Values that nothing takes are reported in warnings.
 
 use allot_bus_schemas::{
     EnvironmentVariable, HttpGet, KeyOf, PodField, Port, Probe, ProbeHandler, Probes, Protocol,
@@ -161,7 +162,8 @@ fn take_port_number(port: &mut ContainerPort) -> u32 {
     port.container_port.take().unwrap_or(0)
 }
 
-/// Takes a readiness probe that uses HTTP or TCP. Any other stays behind, and so gets a warning.
+/// Takes a readiness probe that uses HTTP or TCP. Any other kind is left in `container`, and is
+/// later reported in a warning as left out.
 fn take_probes(container: &mut Container) -> Result<Option<Box<Probes>>, Refusal> {
     let probe = &mut container.readiness_probe;
     let mut handler = ProbeHandler::default();

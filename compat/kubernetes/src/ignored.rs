@@ -1,4 +1,5 @@
-//! The fields that are dropped without a warning, because nothing is lost with them.
+//! The fields of Kubernetes objects that are dropped without a warning, because nothing is lost
+//! with them.
 
 use crate::objects::OtherFields;
 

@@ -1,4 +1,5 @@
-//! Finds what the conversion has not taken out of an object.
+//! Finds the fields of a Kubernetes object that were not converted. The conversion removes each
+//! value that it uses, so these are the fields that remain.
 
 use serde_json::Value;
 

@@ -106,8 +106,8 @@ impl WorkloadMetadata {
     }
 }
 
-/// Moves entries to `collected`. An entry whose key is already there with another value stays
-/// behind, and so gets a warning.
+/// Moves entries to `collected`. An entry whose key is already there with another value stays in
+/// `entries`, and is later reported in a warning as left out.
 fn take_unless_conflicting(entries: &mut TextByKey, collected: &mut BTreeMap<String, String>) {
     for (key, value) in entries {
         let Some(text) = value else { continue };

@@ -157,7 +157,7 @@ objects! {
         pub name: Option<String>,
     }
 
-    /// The context of a pod or of a container.
+    /// The security context of a pod or of a container.
     pub struct SecurityContext {
         pub run_as_user: Option<u32>,
         pub run_as_group: Option<u32>,

@@ -60,7 +60,8 @@ impl Converter {
     }
 }
 
-/// Merges the two contexts. Where both have a field, the container's wins, as in Kubernetes.
+/// Merges the two security contexts. Where both have a field, the container's wins, as in
+/// Kubernetes.
 fn take_security(
     pod: &mut SecurityContext,
     container: &mut SecurityContext,
@@ -98,8 +99,8 @@ fn take_toleration(toleration: &mut objects::Toleration) -> Result<Toleration, R
 
 /// Combines `nodeName`, `nodeSelector` and the required node affinity.
 ///
-/// A node must match any one term of an affinity. The other two must always hold, so they are
-/// added to every term.
+/// A node must match any one term of an affinity. `nodeName` and `nodeSelector` must always hold,
+/// so they are added to every term.
 fn take_node_affinity(pod: &mut PodSpec) -> Result<Option<NodeAffinity>, Refusal> {
     let mut always_required = Vec::new();
     if let Some(name) = pod.node_name.take() {

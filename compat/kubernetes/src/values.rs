@@ -1,6 +1,6 @@
 //! Takes single values out of an object, and converts them to Allot's types.
 //!
-//! Each `field` argument is the name that a refusal gets.
+//! Each `field` argument is the field's name, for the error if its value is refused.
 
 use allot_bus_schemas::{Refusal, Word, split_words};
 use allot_documents::Node;
@@ -17,7 +17,8 @@ pub fn take_text(text: &mut Option<String>) -> String {
     text.take().unwrap_or_default()
 }
 
-/// Takes one of the words of the enum `W`, and returns its number, which is 0 if there is none.
+/// Takes the name of a value of the enum `W`, and returns that value's protobuf number, or 0
+/// (unspecified) if the text is absent.
 pub fn take_word<W: Word>(text: &mut Option<String>, field: &str) -> Result<i32, Refusal> {
     let text = take_text(text);
     if text.is_empty() {

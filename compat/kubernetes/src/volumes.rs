@@ -30,7 +30,8 @@ enum Source {
     Claim(Pvc),
 }
 
-/// A volume that nothing mounts stays behind, and so gets a warning.
+/// Converts the mounted volumes. One that nothing mounts is left in `volumes`, and is later
+/// reported in a warning as left out.
 pub fn convert(
     volumes: &mut [Volume],
     mounts: &mut [VolumeMount],

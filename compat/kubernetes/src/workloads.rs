@@ -1,4 +1,5 @@
-//! Converts the spec of each kind of object.
+//! Converts the spec of each kind of Kubernetes object. Each value that is used is taken out of the
+//! object, so that whatever remains can be reported as left out.
 
 use allot_bus_schemas::{
     Autoscaling, CleanPodPolicy, Framework, Refusal, RestartPolicy, SubmitWorkload, WorkloadKind,
@@ -28,7 +29,7 @@ pub enum KubeflowJob {
 #[derive(Default)]
 struct Roles {
     master: Option<WorkloadSpec>,
-    /// Its `num_workers` is set.
+    /// The spec of one worker, with the number of workers in `num_workers`.
     workers: Option<WorkloadSpec>,
 }
 
@@ -200,7 +201,7 @@ impl Converter {
         Ok(())
     }
 
-    /// Converts the pod template that stands in `field`.
+    /// Converts the pod template. `field` is its name in the object, for error messages.
     fn template(
         &mut self,
         template: &mut PodTemplate,
@@ -222,7 +223,8 @@ impl Converter {
         }
     }
 
-    /// Removes the grace period of a master or a leader, since a workload has only the workers'.
+    /// Removes the grace period of a master or a leader, since all of a workload's pods use the
+    /// workers' grace period.
     fn remove_grace_period(&mut self, master: &mut WorkloadSpec, workers: &WorkloadSpec) {
         let seconds = master.termination_grace_period_seconds.take();
         if seconds.is_some() && seconds != workers.termination_grace_period_seconds {

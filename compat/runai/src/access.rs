@@ -25,7 +25,8 @@ pub struct ScopeId {
 }
 
 impl ScopeId {
-    /// Returns the narrowest scope in a lineage.
+    /// Returns the narrowest scope in a lineage, which lists an object's cluster, department and
+    /// project.
     pub fn of(lineage: Option<Lineage>) -> Self {
         match lineage.unwrap_or_default() {
             Lineage { project_id: Some(id), .. } => Self { scope_type: ScopeType::Project, id },
@@ -49,7 +50,8 @@ pub enum SubjectType {
 }
 
 impl SubjectType {
-    /// Makes the rule that gives a subject of this type a role in a scope. All three are names.
+    /// Makes the rule that gives a subject of this type a role in a scope. The arguments are names,
+    /// not ids.
     pub fn rule(self, subject: &str, role: &str, scope: &str) -> ApplyAccessRule {
         let mut rule = ApplyAccessRule {
             role: role.into(),

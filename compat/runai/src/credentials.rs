@@ -11,7 +11,7 @@ use crate::spec::read_asset_spec;
 #[derive(Clone, Copy, PartialEq)]
 pub enum CredentialKind {
     GenericSecret,
-    /// In Allot, this is a generic credential with exactly the keys that git needs.
+    /// In Allot, a generic credential with exactly the keys that git needs.
     Password,
     DockerRegistry,
     AccessKey,

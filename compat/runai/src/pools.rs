@@ -43,8 +43,8 @@ pub struct Optimization {
 }
 
 impl PoolFields {
-    /// Changes the settings that these fields specify, and keeps the others. The name and the ids
-    /// are left to the caller.
+    /// Changes the settings that these fields specify, and keeps the others. The caller must apply
+    /// the name and the ids.
     pub fn apply_to(self, settings: &mut NodePoolSettings) -> Result<(), Refusal> {
         if let Some(key) = self.label_key {
             settings.label.get_or_insert_default().key = key;

@@ -93,14 +93,16 @@ impl LocalCluster {
         self.setup.record.has_first_project
     }
 
-    /// Notes that the previous log was given up, so that the project `default` is created again.
+    /// Notes that the cluster starts again with an empty log, so that the project `default` is
+    /// created again.
     pub fn forget_log(&mut self) {
         self.setup.record.has_first_project = false;
     }
 
     /// Starts the NATS servers, and returns once the log's stream has a leader.
     pub async fn start_bus(&mut self) -> anyhow::Result<()> {
-        // Hollow agents would not take over the real processes that an earlier start left running.
+        // Hollow nodes only pretend to run pods, so their agents would not take over the real
+        // processes that an earlier start left running.
         if self.nodes().are_hollow() {
             self.stop_workloads().await;
         }

@@ -9,11 +9,11 @@ use std::{
 
 use anyhow::Context;
 
-/// These are below the range that Linux uses for outgoing connections, so that such a connection
-/// cannot take a service's port while the service restarts.
+/// The ports to choose from. They are below the range that Linux uses for outgoing connections, so
+/// that such a connection cannot take a service's port while the service restarts.
 const CANDIDATE_PORTS: Range<u16> = 20_000..32_000;
 
-// Together these wait for about a second.
+// With these retries, `becomes_free` waits for about a second.
 const BIND_RETRIES: u32 = 19;
 const BIND_RETRY_DELAY: Duration = Duration::from_millis(50);
 

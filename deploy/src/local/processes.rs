@@ -64,7 +64,8 @@ fn start_service(
     start_subcommand(&name, arguments)
 }
 
-/// Starts one process for each node, or a single process for all hollow nodes.
+/// Starts one process for each node, or a single process for all nodes if they are hollow, which
+/// means that they only pretend to run pods.
 pub fn start_agents(setup: &Setup, trusted_users: &BTreeSet<String>) -> io::Result<Vec<Child>> {
     let layout = &setup.layout;
     let nodes = setup.record.nodes;

@@ -34,7 +34,8 @@ pub(super) struct Record {
     /// The ports of each replica's NATS server.
     pub servers: Vec<Ports>,
     pub gateway_port: u16,
-    /// Whether the project `default` has been created, which also shows that there has been a log.
+    /// Whether the project `default` has been created, which also shows that a cluster has run in
+    /// this folder before.
     pub has_first_project: bool,
 }
 

@@ -27,10 +27,10 @@ const RELEASE: &str = "v2.15.1";
 const AMD64_SHA256: &str = "bf5edc7b1ce98e885c368cb43a886eb148dc5d0551d99f3cf6141fb5e1954c70";
 const ARM64_SHA256: &str = "e2fbab4cad7d3c76e3052eb959570393c9d73ba756b70bf8e9eea61e9ae6d49c";
 
-/// This is more than twice the size of the uncompressed server.
+/// More than twice the size of the uncompressed server.
 const MAX_ARCHIVE_BYTES: u64 = 64 << 20;
 
-/// This is enough to download the archive at a few tens of kilobytes per second.
+/// Long enough to download the archive at a few tens of kilobytes per second.
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The release's file for one architecture.

@@ -1,9 +1,10 @@
 //! Writes the keys and configuration of a cluster on several hosts, without contacting any host.
 //!
-//! The first run generates the keys, and saves them with the settings in `keys.json`. Every later
-//! run on the same folder loads that file, applies the options that were given, and writes all
-//! other files again with new certificates. So renewing certificates and changing a setting are the
-//! same operation. Nothing is written until the options have been checked.
+//! The first run of `allot init` generates the keys, and saves them with the settings in
+//! `keys.json`. Every later run on the same folder loads that file, applies the options that were
+//! given, and writes all other files again with new certificates. So renewing certificates and
+//! changing a setting are the same operation. Nothing is written until the options have been
+//! checked.
 
 mod certificates;
 mod files;
@@ -24,7 +25,7 @@ pub struct Outcome {
     pub files: Vec<WrittenFile>,
     /// Whether an existing `ca.pem` was replaced, so that its copies have to be replaced too.
     pub authority_changed: bool,
-    /// The limit on each host's store, if this run set or changed it.
+    /// The limit on what each host's NATS server may store, if this run set or changed it.
     pub new_max_store_bytes: Option<u64>,
 }
 

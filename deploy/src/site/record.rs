@@ -16,8 +16,9 @@ pub const RECORD_FILE: &str = "keys.json";
 const MAX_HOSTS: usize = 32;
 const DEFAULT_EXTERNAL_REPLICAS: usize = 3;
 
-/// `allot init` cannot see the hosts' disks, so the default fits even a small one: 8 GiB for
-/// uploads, and the same again for the log. An alert tells the operator when to raise it.
+/// `allot init` cannot see the hosts' disks, so the default limit on what NATS may store fits even
+/// a small one: 8 GiB for uploads, and the same again for the log. An alert tells the operator when
+/// to raise it.
 const DEFAULT_MAX_STORE_BYTES: u64 = 16 << 30;
 
 /// The options of one run. `allot init --help` describes them. A setting that is `None` or empty
@@ -75,8 +76,8 @@ pub struct ExternalNats {
 }
 
 impl Site {
-    /// Loads the folder's record, or generates keys for a new cluster. [`Self::update`] then fills
-    /// in the settings.
+    /// Loads `keys.json` from the folder in `options`, or generates keys for a new cluster.
+    /// [`Self::update`] then fills in the settings.
     pub fn load_or_create(options: &Options) -> anyhow::Result<Self> {
         let path = options.folder.join(RECORD_FILE);
         if path.exists() {
@@ -170,7 +171,8 @@ impl Site {
         Ok(())
     }
 
-    /// Makes sure that the authority may sign every name that the certificates will have.
+    /// Makes sure that the cluster's certificate authority may sign every name that the
+    /// certificates will have.
     ///
     /// `ca.pem` lists the names that it may sign, and clients reject a certificate with any other
     /// name. So after the first run, a new name must be permitted explicitly. That gives the

@@ -1,4 +1,6 @@
-//! Applies the events about sessions, subjects, roles, access rules and join tokens to the state.
+//! Applies the events about sessions, subjects, roles, access rules and join tokens to the state. A
+//! login is a public key that stands for a user, a service account or a node on the bus. A subject,
+//! or member, is a user or a service account.
 
 use std::sync::Arc;
 

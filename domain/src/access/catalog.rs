@@ -50,7 +50,8 @@ fn on_workloads(verbs: &[super::Verb]) -> Permissions {
 pub static PERMISSION_SETS: LazyLock<Vec<(&str, Permissions)>> = LazyLock::new(|| {
     let nodes = read(&[Nodes, ClustersMinimal, NodePoolsMinimal]);
     let on_nodes = |verbs| nodes | Permissions::of(verbs, &[Nodes]);
-    // Working with access rules takes seeing the scopes, the members and the roles that they name.
+    // To work with access rules, one must see the scopes, users, service accounts and roles that
+    // the rules name.
     let rules = view_tree() | read(&[UsersMinimal, ServiceAccount, Roles]);
     vec![
         ("workloadReadAccess", view_workloads()),

@@ -16,7 +16,8 @@ const ACTIONS: &str = "read, create, update, delete, submit, suspend, resume, ou
                        cordon, drain, label, grant or backup, or a permission such as \
                        trainings:create";
 
-/// An action on an object, resolved to the permission that it requires and the place where it does.
+/// An action on an object, resolved to the permission that it requires and the scope in which it
+/// requires that permission.
 pub struct Attempt<'a> {
     state: &'a State,
     pub permission: Permission,
@@ -39,7 +40,7 @@ pub struct Finding {
 
 impl<'a> Attempt<'a> {
     /// Parses an action and an object. `state` may be a past state, but `asker` has the current
-    /// rules, and an object that those hide is reported as not found.
+    /// rules, and an object that those rules hide from the asker is reported as not found.
     pub fn read(
         state: &'a State,
         asker: &Grants,
@@ -49,7 +50,8 @@ impl<'a> Attempt<'a> {
     ) -> Result<Self, Refusal> {
         let id = find_object(state, asker, cluster, object)
             .map_err(|refusal| refusal.within("object"))?;
-        // Only the account itself has no guard.
+        // `guard_of` gives the type of permission that protects an object, and the scope in which
+        // it is checked. Only the account itself has none.
         let (noun, scope) = state.guard_of(id).unwrap_or((Noun::Tenant, 0));
         let workload = state.workloads.get(&WorkloadId(id));
         let action = action.trim().to_ascii_lowercase();
@@ -77,8 +79,9 @@ impl<'a> Attempt<'a> {
         Ok(attempt)
     }
 
-    /// Decides whether the holder may do it, or returns `None` if there is no such member. A user
-    /// is judged with the groups that the identity provider last listed for them.
+    /// Decides whether a user, service account or group may carry out the action, or returns `None`
+    /// if there is no such user or service account. A user is judged with the groups that the
+    /// identity provider last listed for them.
     pub fn judge(&self, holder: &Holder) -> Option<Finding> {
         match holder {
             Holder::Group(name) => {
@@ -126,7 +129,8 @@ impl<'a> Attempt<'a> {
         None
     }
 
-    /// Returns everyone who may do it: members in order of id, and then groups in order of name.
+    /// Returns everyone who may carry out the action: users and service accounts in order of id,
+    /// and then groups in order of name.
     pub fn all_who_may(&self) -> impl Iterator<Item = Finding> {
         let access = &self.state.access;
         let members = access.members.keys().map(|id| Holder::Member(*id));

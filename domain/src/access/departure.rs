@@ -1,4 +1,5 @@
-//! What happens to the workloads of a member who is disabled or deleted.
+//! What happens to the workloads of a member (a user or a service account) who is disabled or
+//! deleted.
 //!
 //! By default the workloads keep running, but anything that outsiders could reach is closed, since
 //! the departed member might otherwise keep using it.

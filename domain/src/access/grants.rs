@@ -4,6 +4,9 @@
 //! permissions, and none takes any away. An object that a caller may not see is reported exactly as
 //! if it did not exist.
 //!
+//! A [`Place`] is where a scope stands in the tree of account, clusters, departments and projects.
+//! A member is a user or a service account.
+//!
 //! Some methods take a `state`, which may be a past one. The rules, and the position of each scope
 //! in the tree, always come from the current state. So whoever loses access to a project loses
 //! access to its history too.
@@ -21,7 +24,7 @@ use crate::{
 
 pub struct Grants {
     pub actor: Actor,
-    /// The tree and the access objects of the state that the rules came from.
+    /// The state that the rules came from, reduced to its scopes and its access objects.
     current: State,
     grants: Vec<Grant>,
 }

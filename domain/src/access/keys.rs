@@ -38,7 +38,7 @@ pub(crate) fn check_secret_hash(hash: &str) -> Result<(), Refusal> {
 /// Resets a user's password, or rotates a service account's secret.
 ///
 /// The old secret may have been stolen, so whatever it could have been used to create is deleted
-/// too: the member's join tokens and access keys.
+/// too: the join tokens and access keys of that user or service account.
 pub(crate) fn replace(
     tx: &mut Transaction,
     grants: &Grants,
@@ -99,7 +99,9 @@ pub(crate) fn create(
     let name = &create.name;
     check_name(name)?;
     check_secret_hash(&create.hash)?;
-    // If an access key or a delegated login could create keys, it could outlive its own expiry.
+    // A sender who uses an access key or a delegated login (a short-lived key that was made for
+    // another program) may not create keys. Otherwise either credential could outlive its own
+    // expiry.
     let is_indirect = sender
         .login
         .as_ref()

@@ -4,7 +4,7 @@
 //! A session is a login that expires; an agent's login and the first administrator's do not. A
 //! login can also create a short-lived child login for another program, which is called delegation.
 //!
-//! The bus admits a login for as long as its JWT lasts. Revocation does not wait for the JWT to
+//! The bus accepts a login until the login's JWT expires. Revocation does not wait for the JWT to
 //! expire, because every request is checked against the state by [`authenticate`].
 
 use std::sync::Arc;
@@ -50,7 +50,8 @@ pub fn authenticate(state: &State, login: &str, now: Time) -> Result<Sender, Ref
     ))
 }
 
-/// Returns when a JWT that is issued now for this login must expire.
+/// Returns when a JWT that is issued now for this login must expire. `bearer` means that the JWT
+/// works without the login's private key.
 pub fn credentials_end(state: &State, login: &Login, bearer: bool, now: Time) -> Time {
     let is_node = login.actor.is_some_and(|actor| actor.r#type() == ActorType::Node);
     let is_delegated = !login.parent.is_empty();
@@ -83,8 +84,8 @@ pub(crate) fn create(
 ) -> Result<ActionResult, Refusal> {
     let creator = login_of(sender)?;
     let mut lifetime_ms = check_seconds(create.valid_for_seconds, MAX_DELEGATION_MS)?;
-    // A delegated login is never checked with the identity provider, so it must not last longer
-    // than a session goes between such checks.
+    // A delegated login is never checked with the identity provider, so its lifetime must not
+    // exceed the interval at which a session is checked.
     if creator.method() == SignInMethod::Sso {
         lifetime_ms = lifetime_ms.min(Lifetimes::of(&tx.state).token);
     }
@@ -119,8 +120,8 @@ pub(crate) fn check_new(tx: &Transaction, login: &str) -> Result<(), Refusal> {
     check_count(tx.state.access.logins.len() + 1, MAX_LOGINS, "logins")
 }
 
-/// Ends the session that expires first, if the actor has as many logins as are allowed. A pipeline
-/// that signs in for each run and never signs out thus keeps working.
+/// Ends the session that expires first, if the actor has as many logins as are allowed. This way, a
+/// CI pipeline that signs in every time and never signs out keeps working.
 pub(super) fn end_oldest_if_full(tx: &mut Transaction, actor_id: u64) -> Result<(), Refusal> {
     let access = tx.state.access.clone();
     if access.logins_of(actor_id).count() < MAX_LOGINS_PER_SUBJECT {

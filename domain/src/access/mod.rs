@@ -1,8 +1,8 @@
 //! Who sent a request, and what they may do. `docs/operators/access.md` describes this for users.
 //!
-//! A request arrives with a login, which [`authenticate`] turns into a [`Sender`]. The sender's
-//! access rules are collected into [`Grants`]. [`authorize_action`] and [`authorize_question`] then
-//! check those against the permission that the request requires.
+//! A request arrives with a login (the public key of its NATS user), which [`authenticate`] turns
+//! into a [`Sender`]. The sender's access rules are collected into [`Grants`]. [`authorize_action`]
+//! and [`authorize_question`] then check those against the permission that the request requires.
 
 pub(crate) mod apply;
 mod authorize;
@@ -58,8 +58,8 @@ impl Sender {
         Self { actor: Actor { r#type: kind as i32, id }, login: None, trace_parent: None }
     }
 
-    /// Whether the rules of the sender's groups apply. They do only under single sign-on, because
-    /// only then does the identity provider keep confirming the groups.
+    /// Whether the rules of the sender's groups apply. They apply only under single sign-on,
+    /// because only then does the identity provider keep confirming the groups.
     pub fn has_groups(&self) -> bool {
         self.login.as_ref().is_some_and(|login| login.method() == SignInMethod::Sso)
     }
@@ -99,7 +99,8 @@ pub struct Access {
     pub logins: OrdMap<String, Arc<Login>>,
     /// An index of `logins`, as pairs of an actor's id and a public key.
     logins_by_actor: OrdSet<(u64, String)>,
-    /// The join tokens. Each one's `uses` counts the uses that it has left.
+    /// The join tokens. A node's agent enrolls itself with one. A token's `uses` counts the uses
+    /// that it has left.
     pub join_tokens: OrdMap<u64, Arc<JoinToken>>,
     /// Everything that will expire, soonest first.
     expiring: OrdSet<(Time, Expiring)>,
@@ -187,8 +188,8 @@ impl Member {
         std::iter::once(member).chain(groups.iter().cloned().map(Holder::Group))
     }
 
-    /// Returns the subject, with the identity provider's claims in each field that no administrator
-    /// has set.
+    /// Returns the member's `subject` (the fields that administrators set), with the identity
+    /// provider's claims in each field that no administrator has set.
     pub fn profile(&self) -> Subject {
         let mut profile = self.subject.clone();
         let Some(claims) = &self.claims else { return profile };

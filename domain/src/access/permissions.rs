@@ -156,7 +156,7 @@ pub struct Permissions([u16; NOUNS.len()]);
 impl Permissions {
     pub const NONE: Self = Self([0; NOUNS.len()]);
 
-    /// Returns the set of each of the verbs on each of the nouns.
+    /// Returns the set that allows every one of `verbs` on every one of `nouns`.
     pub fn of(verbs: &[Verb], nouns: &[Noun]) -> Self {
         let mut set = Self::NONE;
         for noun in nouns {

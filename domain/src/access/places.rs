@@ -57,7 +57,8 @@ impl Place {
         }
     }
 
-    /// Returns the place as views show it. It is always `Some`, which is what their field takes.
+    /// Returns the place in the form that query replies use. The result is always `Some`, so that
+    /// it can be assigned directly to a reply's optional field.
     pub fn lineage(self) -> Option<Lineage> {
         let non_zero = |id| if id == 0 { None } else { Some(id) };
         Some(Lineage {
@@ -231,8 +232,8 @@ impl<'a> Scope<'a> {
     }
 
     /// Returns the cluster's name and the scope's id, under which a refusal is filed in the
-    /// history. If the scope does not exist, the id is its cluster's, and if that does not either,
-    /// it is 0.
+    /// history. If the scope does not exist, the id is its cluster's. If the cluster does not exist
+    /// either, the id is 0.
     pub(crate) fn locate(self, state: &State, current_cluster: &'a str) -> (&'a str, u64) {
         if self.kind == EntityType::Account {
             return ("", 0);

@@ -84,8 +84,8 @@ fn is_valid_issuer(issuer: &str) -> bool {
         && !issuer.contains("/.well-known/")
 }
 
-/// Whoever chooses the provider can make it claim any single sign-on user, any group and any UID.
-/// The caller must therefore already hold everything that those could give.
+/// Whoever chooses the provider can make it vouch for any single sign-on user, any group and any
+/// UID. The caller must therefore already hold every permission that those identities could give.
 fn require_permissions_of_sso(state: &State, grants: &Grants) -> Result<(), Refusal> {
     grants.require(Permission(Noun::Users, Verb::Update), Place::ACCOUNT)?;
     let sso_rules = state.access.rules.values().filter(|rule| {
@@ -143,8 +143,8 @@ pub(crate) fn apply(
     }
     let id = old.as_ref().map_or(tx.state.next_id(), |old| old.id);
     // A provider may give a user a different subject id for each client, so the stored ids are
-    // forgotten when the client changes. A new provider may replace a deleted one, so it counts
-    // too.
+    // forgotten when the client changes. They are also forgotten when a provider is created,
+    // because it may replace a deleted one.
     let forgets_subjects = has_new_client || old.is_none();
     let record = |settings: &IdentityProviderSettings| {
         Box::new(IdentityProvider { id, settings: Some(settings.clone()), forgets_subjects })
@@ -162,7 +162,8 @@ pub(crate) fn apply(
     Ok(ActionResult { notes, ..result("IdentityProvider", &settings.name, id, outcome) })
 }
 
-/// Stores the provider's client secret, which arrives already sealed.
+/// Stores the provider's client secret, which arrives already sealed (encrypted for the control
+/// service).
 pub(crate) fn set_secret(
     tx: &mut Transaction,
     set: &SetProviderSecret,

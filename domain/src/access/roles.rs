@@ -168,7 +168,8 @@ pub(crate) fn update(
     apply(tx, grants, &merged)
 }
 
-/// Deletes a custom role. One that rules still use must be disabled first, and takes them with it.
+/// Deletes a custom role. If access rules still use the role, it must be disabled first, and those
+/// rules are deleted with it.
 pub(crate) fn delete(
     tx: &mut Transaction,
     grants: &Grants,

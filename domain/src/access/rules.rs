@@ -19,7 +19,8 @@ use crate::{
 
 const MAX_RULES: usize = 500_000;
 
-// Deleting a subject or a scope deletes its rules too. These bounds let that fit in one commit.
+// Deleting a subject or a scope deletes its rules too. These bounds keep such a deletion small
+// enough for one commit.
 const MAX_RULES_PER_SUBJECT: usize = 1_000;
 const MAX_RULES_PER_SCOPE: usize = 4_000;
 
@@ -109,8 +110,9 @@ fn check_rule_counts(access: &Access, new: &AccessRule) -> Result<(), Refusal> {
     check_count(access.rules.len() + 1, MAX_RULES, "access rules")
 }
 
-/// Warns about a rule outside its holder's home scope. The administrators of that scope may have
-/// set the holder's secret, and could then use the rule themselves.
+/// Warns about a rule outside its holder's home scope, the scope whose administrators manage the
+/// holder. Those administrators may have set the holder's secret, and could then use the rule
+/// themselves.
 fn secret_warning(state: &State, rule: &AccessRule, place: Place) -> Option<String> {
     let holder = state.access.members.get(&SubjectId(rule.subject_id))?;
     if holder.subject.sso || state.place_or_account(holder.subject.scope_id).contains(place) {
@@ -124,7 +126,7 @@ fn secret_warning(state: &State, rule: &AccessRule, place: Place) -> Option<Stri
 }
 
 /// Returns the id of the named user. A rule may name any user, even one whom the caller cannot
-/// otherwise see. An address that has yet to sign in through the identity provider gets a
+/// otherwise see. An e-mail address that has yet to sign in through the identity provider gets a
 /// placeholder user to hold the rule.
 fn find_or_create_user(
     tx: &mut Transaction,
@@ -188,8 +190,8 @@ pub(crate) fn delete_all<'a>(
     Ok(Some(format!("access rules deleted with it: {count}")))
 }
 
-/// Empties a scope that is being deleted: deletes its rules and assets, and moves its members to
-/// its parent. Returns notes on what became of them.
+/// Empties a scope that is being deleted: deletes its rules and assets, and moves its users and
+/// service accounts to the parent scope. Returns notes on what became of them.
 pub(crate) fn leave_scope(tx: &mut Transaction, scope: u64) -> Result<Vec<String>, Refusal> {
     let before = tx.state.access.clone();
     let mut notes = Vec::new();
@@ -226,7 +228,8 @@ fn has_local_administrator(access: &Access) -> bool {
     members.any(|member| member.is_user && has_lasting_credential(access, member))
 }
 
-/// Whether the member is enabled, and has a password or a login that does not expire.
+/// Whether the member is enabled, and has a password or a login (a NATS public key) that does not
+/// expire.
 fn has_lasting_credential(access: &Access, member: &Member) -> bool {
     if member.subject.disabled {
         return false;

@@ -111,16 +111,17 @@ pub(crate) fn update(
 pub(crate) fn apply(tx: &mut Transaction, new: &AccountSettings) -> Result<ActionResult, Refusal> {
     let lifetimes = Lifetimes::read(new)?;
     let before = Lifetimes::of(&tx.state);
-    // Views fill in the defaults, so applying what a view showed must count as no change.
+    // Queries show the settings with the defaults filled in, so applying what a query showed must
+    // count as no change.
     if effective(new) == effective(&tx.state.access.settings) {
         return Ok(result("Settings", "account", 0, Outcome::Unchanged));
     }
     tx.emit(Kind::SettingsUpdated(new.clone()))?;
     let mut result = result("Settings", "account", 0, Outcome::Updated);
     if lifetimes.longest_access_key < before.longest_access_key {
-        let latest = tx.time + lifetimes.longest_access_key;
+        let latest_expiry = tx.time + lifetimes.longest_access_key;
         let keys = tx.state.access.keys.values();
-        let count = keys.filter(|stored| stored.key.expires_at > latest).count();
+        let count = keys.filter(|stored| stored.key.expires_at > latest_expiry).count();
         if count > 0 {
             result.notes.push(format!(
                 "access keys that outlast the new limit: {count}; they keep their dates until you \

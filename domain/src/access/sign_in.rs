@@ -1,10 +1,10 @@
-//! Turns a proof of identity into a login.
+//! Turns a proof of identity into a login: a public key that stands for its owner on the bus.
 //!
 //! A client makes a key pair, and sends its public key with a password, a client secret, a join
-//! token or the result of single sign-on. The control service first does the slow part away from
-//! the writer's loop: it hashes the secret, or asks the identity provider. It hands the result to
-//! [`sign_in`] as a [`VerifiedSignIn`]. The state may have changed in between, so this module checks the
-//! proof against the current state before it records the public key as a login.
+//! token or the result of single sign-on. The control service first does the slow part outside the
+//! loop that writes the log: it hashes the secret, or asks the identity provider. It hands the
+//! result to [`sign_in`] as a [`VerifiedSignIn`]. The state may have changed in between, so this
+//! module checks the proof against the current state before it records the public key as a login.
 //!
 //! A single sign-on session is checked with the provider again at each renewal ([`recheck`]), and
 //! is ended if the provider no longer accepts it ([`end_rejected_session`]).
@@ -32,11 +32,12 @@ const MAX_GROUPS: usize = 1_000;
 pub enum VerifiedSignIn {
     /// The password matched the stored `hash`. `new_hash` is set if the user chose a new password.
     Password { user: SubjectId, hash: String, new_hash: Option<String> },
-    /// A client id and a secret were given. `hash` is that secret's, and has yet to be compared.
+    /// A client id and a secret were given. `hash` is the hash of that secret, and has not been
+    /// compared with the stored one yet.
     Client { id: Option<ClientId>, hash: String },
     /// The identity provider has authenticated the user.
     Sso(Box<ProviderClaims>),
-    /// An agent asks to join as the node `name`. `hash` is that of the join token that it gave.
+    /// An agent asks to join as the node `name`. `hash` is the hash of the agent's join token.
     Join { hash: String, name: String },
 }
 
@@ -129,12 +130,12 @@ impl State {
     }
 }
 
-/// Makes `public_key` a login of whoever `proven` identifies. They become the transaction's actor,
-/// so the history shows the events as theirs.
+/// Makes `public_key` a login of whoever `verified` identifies. They become the transaction's
+/// actor, so the history shows the events as theirs.
 pub fn sign_in(
     tx: &mut Transaction,
     public_key: &str,
-    proven: VerifiedSignIn,
+    verified: VerifiedSignIn,
 ) -> Result<(), Box<Denial>> {
     logins::check_new(tx, public_key)?;
     let lifetimes = Lifetimes::of(&tx.state);
@@ -144,31 +145,31 @@ pub fn sign_in(
     if let Some(origin) = &tx.origin {
         login.address.clone_from(&origin.address);
     }
-    let member = match proven {
+    let member = match verified {
         VerifiedSignIn::Join { hash, name } => return nodes::join(tx, login, &hash, &name),
         VerifiedSignIn::Password { user, hash, new_hash } => {
             login.set_method(SignInMethod::Password);
             by_password(tx, user, &hash, new_hash)?
         }
         VerifiedSignIn::Client { id: Some(ClientId::AccessKey(id)), hash } => {
-            let (user, key_end) = by_access_key(&tx.state, id, &hash, tx.time)?;
+            let (user, key_expiry) = by_access_key(&tx.state, id, &hash, tx.time)?;
             login.set_method(SignInMethod::AccessKey);
             login.access_key_id = id;
-            login.expires_at = Some(session_end.min(key_end));
+            login.expires_at = Some(session_end.min(key_expiry));
             user
         }
         VerifiedSignIn::Client { id, hash } => {
             login.set_method(SignInMethod::ClientSecret);
             by_client_secret(&tx.state, id, &hash)?
         }
-        VerifiedSignIn::Sso(vouched) => {
+        VerifiedSignIn::Sso(asserted) => {
             login.set_method(SignInMethod::Sso);
             // Without a refresh token the provider cannot be asked again, so the session is short.
-            if vouched.refresh_token.is_none() {
+            if asserted.refresh_token.is_none() {
                 login.expires_at = Some(tx.time + lifetimes.token);
             }
-            login.refresh_token.clone_from(&vouched.refresh_token);
-            accept_claims(tx, *vouched)?
+            login.refresh_token.clone_from(&asserted.refresh_token);
+            accept_claims(tx, *asserted)?
         }
     };
     if member.subject.disabled {
@@ -256,10 +257,10 @@ fn by_access_key(
 /// Finds or creates the user whom the identity provider describes, and stores their claims.
 fn accept_claims(
     tx: &mut Transaction,
-    vouched: ProviderClaims,
+    asserted: ProviderClaims,
 ) -> Result<Arc<Member>, Box<Denial>> {
-    let Some(email) = vouched.user_name(&tx.state).cloned() else {
-        let address = vouched.address.unverified.unwrap_or_default();
+    let Some(email) = asserted.user_name(&tx.state).cloned() else {
+        let address = asserted.address.unverified.unwrap_or_default();
         let reason = format!(
             "the identity provider does not say that it has verified {address:.254}; an \
              administrator can have it send email_verified, or set trustUnverifiedEmail if users \
@@ -267,7 +268,7 @@ fn accept_claims(
         );
         return Err(Denial::with_reason(SignInMethod::Sso, None, &reason));
     };
-    let ProviderClaims { provider, mut claims, .. } = vouched;
+    let ProviderClaims { provider, mut claims, .. } = asserted;
     if tx.state.access.provider.as_ref().is_none_or(|current| current.settings != provider) {
         let problem = "the identity provider's settings were changed during the sign-in; try \
                        again";
@@ -332,16 +333,16 @@ fn check_claims(claims: &Claims) -> Result<(), Refusal> {
 pub fn recheck(
     tx: &mut Transaction,
     login: &str,
-    vouched: ProviderClaims,
+    asserted: ProviderClaims,
 ) -> Result<(), Box<Denial>> {
     let actor = logins::authenticate(&tx.state, login, tx.time)?.actor;
-    let user = vouched.user_name(&tx.state).and_then(|name| tx.state.user_named(name));
+    let user = asserted.user_name(&tx.state).and_then(|name| tx.state.user_named(name));
     if user.is_none_or(|user| user.actor() != actor) {
         let reason = "the identity provider now gives this user another address; sign in again";
         return Err(Denial::with_reason(SignInMethod::Sso, Some(actor), reason));
     }
-    let refresh_token = vouched.refresh_token.clone();
-    accept_claims(tx, vouched)?;
+    let refresh_token = asserted.refresh_token.clone();
+    accept_claims(tx, asserted)?;
     if let Some(refresh_token) = refresh_token {
         keep_refresh_token(tx, login, refresh_token)?;
     }

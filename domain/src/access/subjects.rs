@@ -48,8 +48,9 @@ pub(super) fn find_member(
     state.access.members.get(&id).cloned().ok_or_else(|| missing(kind, &name))
 }
 
-/// Returns the home scope for a new member, and checks that the caller may create one there. An
-/// empty `scope` means the one that contains all the others in which the caller may do so.
+/// Returns the home scope for a new member, and checks that the caller may create one there. If
+/// `scope` is empty, the home is the scope that contains every other scope in which the caller may
+/// create members.
 pub(super) fn home_for(
     state: &State,
     grants: &Grants,
@@ -187,7 +188,8 @@ pub(crate) fn update(
         Departure { stop_workloads: update.stop_workloads, keep_endpoints: update.keep_endpoints };
     let new = patched(old.subject.clone(), update.clone());
     let mut result = change(tx, grants, cluster, &old, new, &update.scope, departure)?;
-    // Disabling a member again lists their workloads again, and is the way to stop those later.
+    // Disabling a member who is already disabled lists their workloads once more. It is also how an
+    // administrator stops those workloads later.
     if is_disabling && old.subject.disabled {
         result.notes = departure.carry_out(tx, grants, &old)?;
     }

@@ -1,7 +1,7 @@
 //! Notification channels: the webhooks, Slack channels and mail servers that notices are sent to.
 //!
-//! A webhook's URL is often its only credential. The whole URL and any secret are therefore sealed,
-//! and only the URL's scheme, host and port are stored in the clear and shown.
+//! A webhook's URL is often its only credential. The whole URL and any secret are therefore sealed
+//! (encrypted), and only the URL's scheme, host and port are stored in the clear and shown.
 
 use std::collections::BTreeSet;
 
@@ -90,7 +90,7 @@ pub(crate) fn set(
     save(tx, vault, asset, &secrets, IfExists::AlwaysUpdate)
 }
 
-/// Parses the channel's URL. The refusal never quotes it, because refusals are kept in the log.
+/// Parses the channel's URL. A refusal never quotes the URL, because refusals are kept in the log.
 fn read_url(channel: &Channel) -> Result<Url, Refusal> {
     let is_mail = channel.r#type() == ChannelType::Email;
     let suits_type = |url: &Url| {

@@ -1,4 +1,5 @@
-//! Creating and changing a credential. Its values are sealed, and no query shows them to a user.
+//! Creating and changing a credential. Its values are sealed (encrypted), and no query shows them
+//! to a user.
 
 use std::collections::BTreeMap;
 
@@ -109,8 +110,8 @@ fn changed_values(
             "it has no key {absent:?}; `allot credential describe` lists them"
         )));
     }
-    // The old values are opened only if some of them stay. A credential whose sealing key has been
-    // lost can thus still be replaced as a whole.
+    // The old values are decrypted only if some of them are kept. A credential whose sealing key
+    // has been lost can thus still be replaced as a whole.
     let is_kept = |key: &String| !set.remove.contains(key) && !set.values.contains_key(key);
     let mut secrets = Values::default();
     if credential.keys.iter().any(is_kept) {

@@ -1,11 +1,13 @@
-//! Deleting assets and policies: one by name, or all that belong to a scope or a member.
+//! Deleting assets and policies: one by name, or all that belong to a scope, a user or a service
+//! account.
 
 use allot_bus_schemas::{ActionResult, Asset, AssetName, Entity, Outcome, Refusal, change::Kind};
 
 use super::{TYPES, find, imposed::policy_imposing, manifest_kind, result_for};
 use crate::{ClusterId, Transaction, access::Grants, names::list_first_names};
 
-/// Deletes an asset, unless an unfinished workload uses it or a policy imposes it.
+/// Deletes an asset, unless an unfinished workload uses it or a policy imposes it (adds it to every
+/// workload in the policy's scope).
 pub(crate) fn delete(
     tx: &mut Transaction,
     grants: &Grants,

@@ -25,8 +25,8 @@ pub(crate) fn remove(state: &mut State, entity: &Entity) -> Result<(), Corrupt> 
     Ok(())
 }
 
-/// All types of asset share their kinds of event, so a type from a later version must stop the
-/// reader here, just as an unknown kind of event does.
+/// All types of asset use the same kinds of event. So a type that a later version added must stop
+/// the log's reader here, just as an unknown kind of event does.
 fn check_type_is_known(asset_type: EntityType) -> Result<(), Corrupt> {
     match noun_of(asset_type) {
         Some(_) => Ok(()),

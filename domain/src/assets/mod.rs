@@ -2,7 +2,8 @@
 //! templates, credentials and volumes.
 //!
 //! Policies and notification channels are stored, guarded and deleted in the same way, so they are
-//! assets too. A personal credential is the exception: it belongs to a member, not to a scope.
+//! assets too. A personal credential is the exception: it belongs to a user or a service account,
+//! not to a scope.
 
 pub mod channels;
 mod credentials;

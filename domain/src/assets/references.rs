@@ -2,8 +2,8 @@
 //!
 //! Each name is resolved to an id once, at submission, so an asset that is later created under the
 //! same name in a narrower scope does not change the workload. The values are read each time a pod
-//! starts, so a rotated credential reaches the next run. An agent is given only the keys that the
-//! pod uses.
+//! starts, so a pod gets a rotated credential at its next start. An agent is given only the keys
+//! that the pod uses.
 
 use std::collections::BTreeSet;
 
@@ -90,8 +90,9 @@ pub(super) fn uses<'a>(spec: &'a WorkloadSpec) -> Vec<Use<'a>> {
     uses
 }
 
-/// Records in `submitted` the assets that its specs name, and creates the volumes that they ask for
-/// as new. Each pod is then restricted to the nodes that have the file systems of its volumes.
+/// Records in `submitted` the assets that its specs name, and creates the volumes that those specs
+/// ask to have created. Each pod is then restricted to the nodes that have the file systems of its
+/// volumes.
 pub(crate) fn resolve_references(
     tx: &mut Transaction,
     vault: &dyn Vault,
@@ -160,7 +161,8 @@ fn create_new_volumes(
                 stamp.created_by
             )));
         }
-        // For an existing volume, this only checks that the claim does not ask for it to move.
+        // For an existing volume, this only checks that the claim does not ask for another
+        // location.
         let old_volume = old.and_then(|old| old.volume.as_ref());
         let volume = volumes::choose_location(tx, ClusterId(place.cluster), &wanted, old_volume)?;
         if old_volume.is_none() {
@@ -177,8 +179,8 @@ fn create_new_volumes(
     Ok(())
 }
 
-/// Returns what the pod with this index needs in order to start: its sealed environment variables,
-/// and the current values of its credentials and config maps.
+/// Returns what the pod with this index needs in order to start: the decrypted values of its
+/// environment variables, and the current values of its credentials and config maps.
 pub fn pod_secrets(
     state: &State,
     vault: &dyn Vault,
@@ -203,7 +205,8 @@ pub fn pod_secrets(
             .iter()
             .filter(|used| used.kind == reference.r#type() && used.name == reference.name)
             .collect();
-        // A volume has no values, and the other references may be those of another role's pods.
+        // A volume has no values, and the other references may belong to pods with another spec,
+        // such as the master.
         if reference.volume.is_some() || uses.is_empty() {
             continue;
         }

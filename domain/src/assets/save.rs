@@ -21,7 +21,7 @@ use crate::{
 const MAX_ASSETS: usize = 200_000;
 const MAX_PER_TYPE_AND_SCOPE: usize = 1_000;
 
-/// A config map must be small, because an agent receives all those of a pod in one message.
+/// A config map must be small, because an agent receives all of a pod's config maps in one message.
 const MAX_CONFIG_MAP_BYTES: usize = 128 * KIB;
 
 /// Whether this type of asset may specify this top-level field of a workload's spec.
@@ -123,7 +123,7 @@ pub(crate) enum IfExists {
     AlwaysUpdate,
 }
 
-/// Stores an asset. This fills in its id, and seals `secrets` into it.
+/// Stores an asset. This fills in its id, and encrypts `secrets` into its field `sealed`.
 pub(crate) fn save(
     tx: &mut Transaction,
     vault: &dyn Vault,
@@ -137,7 +137,7 @@ pub(crate) fn save(
         Some(old) => {
             asset.id = old.id;
             asset.sealed = old.sealed.clone();
-            // Secrets that cannot be opened count as different, so that an asset can still be
+            // Secrets that cannot be decrypted count as different, so that an asset can still be
             // replaced after its sealing key has been lost.
             if if_exists == IfExists::UpdateIfChanged
                 && asset == **old

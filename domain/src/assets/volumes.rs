@@ -40,8 +40,8 @@ pub(super) fn choose_location(
     Ok(Volume {
         storage_class: offer.class.to_owned(),
         file_system: offer.file_system.to_owned(),
-        // Ids are reused after the log is restored, and by other accounts on the same storage. The
-        // time keeps the folder apart from those of such volumes.
+        // Ids are reused after the log is restored, and by other accounts on the same storage.
+        // Adding the time keeps two volumes with the same id from sharing a folder.
         folder: format!("{}-{}-{}", apply.name, tx.state.next_id(), tx.time),
     })
 }

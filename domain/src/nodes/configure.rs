@@ -17,7 +17,7 @@ use crate::{
 pub(super) const MAX_LABELS: usize = 256;
 const MAX_TAINTS: usize = 64;
 
-/// Closes a node to new pods. The pods that it has keep running.
+/// Closes a node to new pods. The pods that are already there keep running.
 pub(crate) fn cordon(
     tx: &mut Transaction,
     cluster: ClusterId,

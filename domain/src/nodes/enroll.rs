@@ -1,4 +1,4 @@
-//! Enrolling a node with its agent's login, and deleting a node.
+//! Enrolling a node with its agent's login (the agent's NATS public key), and deleting a node.
 
 use allot_bus_schemas::{
     ActionResult, ActorType, EnrollNode, EntityType, Login, NodeEnrolled, Outcome, Refusal,
@@ -68,8 +68,8 @@ pub(super) fn add_node(
     Ok(id)
 }
 
-/// Refuses a ready node that has pods. Once its login is revoked, its agent could no longer be told
-/// to stop them.
+/// Refuses a ready node that has pods. Once the node's login is revoked, its agent could no longer
+/// be told to stop those pods.
 fn check_idle(node: &Node) -> Result<(), Refusal> {
     if node.ready && !node.pods.is_empty() {
         let name = &node.name;

@@ -1,9 +1,10 @@
 //! Join tokens, with which a node's agent enrolls itself.
 //!
 //! An operator creates a token, of which only the hash is stored. An agent presents the token with
-//! a new key, and gets a node and a login that does not expire. The token is deleted when its uses
-//! run out, when it expires, or when its creator loses access. The creator's permission is checked
-//! again at each use, so a token never allows more than its creator could do at that moment.
+//! a new key, and gets a node. The key becomes the node's login on the bus, and does not expire.
+//! The token is deleted when its uses run out, when it expires, or when its creator loses access.
+//! The creator's permission is checked again at each use, so a token never allows more than its
+//! creator could do at that moment.
 
 use allot_bus_schemas::{
     ActionResult, ActorType, CreateJoinToken, EntityType, Id, JoinToken, Login, NodeLabelled,
@@ -81,7 +82,7 @@ pub(crate) fn delete_tokens_of(
     Ok(Some(format!("join tokens that they made are deleted: {}", ids.len())))
 }
 
-/// Creates the node `name` and its login, if `hash` is that of a valid join token.
+/// Creates the node `name` and its login, if `hash` is the hash of a valid join token.
 pub(crate) fn join(
     tx: &mut Transaction,
     login: Login,

@@ -1,7 +1,8 @@
-//! Records the leader's verdict on a node whose heartbeats have stopped or resumed.
+//! Records the leading control service's verdict on a node whose heartbeats have stopped or
+//! resumed.
 //!
 //! A silent node first becomes not ready, and gets no new pods. If the silence lasts, the node is
-//! lost, and its pods are given up so that their workloads can run elsewhere.
+//! lost, and its pods are recorded as ended so that their workloads can run elsewhere.
 
 use allot_bus_schemas::{
     EndCause, EvictionRule, Liveness, MarkNode, PodEnd, PodReport, Refusal, change::Kind,

@@ -49,7 +49,8 @@ pub struct Node {
     pub taints: Arc<Vec<Taint>>,
     /// The pods that have not ended, each as its workload and its index in that workload.
     pub pods: BTreeSet<(WorkloadId, u32)>,
-    /// Increases whenever the node's assignments change, so that its agent can detect a missed one.
+    /// Increases whenever the pods assigned to the node change, so that its agent can detect a
+    /// change that it missed.
     pub generation: u64,
     /// Increases whenever a report changes the node's inventory or the status of one of its pods.
     pub report_revision: u64,

@@ -1,8 +1,8 @@
 //! Takes in the inventory that a node's agent reports: its GPUs, CPUs, memory and features.
 //!
-//! An agent is not trusted, so its report is checked and its free text is cut to size. The report
-//! is then compared with the stored inventory, and only the differences become events. Pods on a
-//! GPU that has failed or disappeared are evicted.
+//! An agent is not trusted, so its report is checked and its free text is truncated. The report is
+//! then compared with the stored inventory, and only the differences become events. Pods on a GPU
+//! that has failed or disappeared are evicted.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -20,10 +20,11 @@ use crate::{
 
 const MAX_GPUS: usize = 256;
 
-/// The most findings that a node reports. Its networks and storage classes have the same bound.
+/// The most findings (problems, each with a remedy) that a node reports. Its networks and storage
+/// classes have the same bound.
 const MAX_FINDINGS: usize = 64;
 
-/// The most GPUs over a node's life. Replaced GPUs count, because a number is never reused.
+/// The most GPUs over a node's life. Replaced GPUs count, because a GPU's number is never reused.
 const MAX_GPUS_EVER: usize = 4_096;
 
 pub(crate) fn report(

@@ -42,7 +42,8 @@ pub(crate) fn apply_cluster(
     if apply.create_only {
         return Err(Refusal::conflict(format!("cluster {} exists; choose another name", old.name)));
     }
-    // Views fill in the defaults, so applying what a view showed must count as no change.
+    // Queries show the settings with the defaults filled in, so applying what a query showed must
+    // count as no change.
     if normalised(&settings) == normalised(&old.settings) {
         return Ok(result("Cluster", &old.name, old.id, Outcome::Unchanged));
     }

@@ -11,7 +11,8 @@ const MAX_FINISHED: u32 = 1_000_000;
 /// Up to this many nodes, each sends a heartbeat every [`HEARTBEAT_MS`].
 const NODES_AT_FULL_RATE: u64 = 1_000;
 
-/// Spacing heartbeats out must leave at least this many within `nodeNotReadyAfter`.
+/// However long the interval grows, at least this many heartbeats must fit within
+/// `nodeNotReadyAfter`.
 const HEARTBEATS_PER_TIMEOUT: u64 = 3;
 
 /// The parsed form of [`ClusterSettings`]. Durations are in milliseconds.
@@ -21,7 +22,8 @@ pub struct ClusterRules {
     pub keep_finished_at_most: usize,
     pub node_not_ready_after: i64,
     pub node_lost_after: i64,
-    /// Whether quotas that add up to more than there is are refused, rather than warned about.
+    /// Whether quotas that add up to more than the department or the pool has are refused, rather
+    /// than warned about.
     pub refuse_over_promise: bool,
 }
 
@@ -31,8 +33,8 @@ impl Default for ClusterRules {
             keep_finished_for: 24 * 3_600_000,
             keep_finished_at_most: 10_000,
             node_not_ready_after: 20_000,
-            // This rides out a switch's reboot. Giving a node up costs its workloads their
-            // progress.
+            // This is long enough for a network switch to reboot. Declaring a node lost costs its
+            // workloads their progress.
             node_lost_after: 5 * 60_000,
             refuse_over_promise: false,
         }
@@ -49,9 +51,10 @@ impl ClusterRules {
     /// Returns how long an agent waits between heartbeats, given the number of nodes in all
     /// clusters together.
     ///
-    /// Beyond a thousand nodes the interval grows with their number, which keeps the leader's load
-    /// level. It stops growing at a third of `node_not_ready_after`, so that a healthy node stays
-    /// ready through a lost heartbeat. It is never shorter than [`HEARTBEAT_MS`].
+    /// Beyond a thousand nodes the interval grows with their number, which keeps the load on the
+    /// control service constant. It stops growing at a third of `node_not_ready_after`, so that a
+    /// healthy node stays ready even if one heartbeat is lost. It is never shorter than
+    /// [`HEARTBEAT_MS`].
     pub fn heartbeat_ms(self, nodes: usize) -> u64 {
         let scaled_ms = nodes as u64 * HEARTBEAT_MS / NODES_AT_FULL_RATE;
         let max_ms = self.node_not_ready_after.unsigned_abs() / HEARTBEATS_PER_TIMEOUT;

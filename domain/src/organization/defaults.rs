@@ -62,13 +62,13 @@ pub fn ratios(settings: &ClusterSettings) -> Result<[Ratios; 2], Refusal> {
 }
 
 fn read_limit_range(range: &LimitRange) -> Result<[Ratios; 2], Refusal> {
-    let both = [cpu_ratios(range)?, memory_ratios(range)?];
-    for ratios in both {
+    let cpu_and_memory = [cpu_ratios(range)?, memory_ratios(range)?];
+    for ratios in cpu_and_memory {
         if ratios.limit_per_gpu.is_some_and(|limit| limit < ratios.request_per_gpu.max(1)) {
             return Err(Refusal::invalid("a default limit is below its default request; raise it"));
         }
     }
-    Ok(both)
+    Ok(cpu_and_memory)
 }
 
 fn cpu_ratios(range: &LimitRange) -> Result<Ratios, Refusal> {

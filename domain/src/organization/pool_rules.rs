@@ -29,21 +29,25 @@ pub struct PoolRules {
     pub min_runtime: i64,
     /// How long a workload waits before nodes are reserved for it. `None` means never.
     pub reserve_after: Option<i64>,
+    /// Whether small workloads may be restarted on other nodes so that a large one fits.
     pub consolidation: bool,
     pub numa_aware: bool,
     pub time_fairness: Option<TimeFairness>,
-    /// How Allot shares a GPU between fractional pods. `None` leaves that to the driver.
+    /// How Allot shares a GPU between pods that each ask for a fraction of it. `None` leaves that
+    /// to the driver.
     pub sharing: Option<Sharing>,
 }
 
-/// The settings of time-based fair share, which weighs a queue's past usage against its share.
+/// The settings of time-based fair share, which weighs a project's or a department's past usage
+/// against its share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimeFairness {
     /// How strongly past usage counts: the setting `k`, times 1,000.
     pub k_thousandths: u64,
     /// How far back usage counts, in milliseconds.
     pub window: i64,
-    /// After how many milliseconds usage counts half. `None` means that it does not decay.
+    /// The age, in milliseconds, at which usage counts half. `None` means that usage does not
+    /// decay.
     pub half_life: Option<i64>,
 }
 

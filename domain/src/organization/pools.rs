@@ -110,7 +110,8 @@ fn check_sharing_change(state: &State, pool: PoolId, new: &PoolRules) -> Result<
     Ok(())
 }
 
-/// Checks that the pool `default` has no label, and that any other pool has a unique one.
+/// Checks the node label by which a pool selects its nodes. The pool `default` must have none, and
+/// any other pool must have a unique one.
 fn check_pool_label(
     state: &State,
     cluster: ClusterId,
@@ -206,9 +207,9 @@ fn deletion_notes(before: &State, pool: PoolId) -> Vec<String> {
     if let Some(names) = list_first_names(departments.chain(projects)) {
         notes.push(format!("the quotas in it ({names}) are gone"));
     }
-    let defaulting =
+    let with_default =
         before.projects.values().filter(|project| project.default_pool_ids.contains(&pool.0));
-    if let Some(names) = list_first_names(defaulting.map(|project| &project.name)) {
+    if let Some(names) = list_first_names(with_default.map(|project| &project.name)) {
         notes.push(format!("it is no longer a default pool of {names}"));
     }
     notes

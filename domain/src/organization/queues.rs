@@ -221,7 +221,8 @@ fn save_project(tx: &mut Transaction, project: Project) -> Result<ActionResult, 
     Ok(result)
 }
 
-/// Returns the id of the queue with this name, or the id for a new one if the cluster has space.
+/// Returns the id of the queue with this name, or the id for a new one if the cluster is below its
+/// maximum number of queues of that kind.
 fn id_for(
     state: &State,
     kind: EntityType,

@@ -1,6 +1,7 @@
 //! Checks a change to a department's or a project's quotas, in each pool that it concerns.
 //!
-//! A quota is a promise that the queue can have that much, so three things can go wrong:
+//! A quota is a promise that the queue (the department or the project) can have that much, so three
+//! things can go wrong:
 //!
 //! - The quota falls below what the queue's non-preemptible workloads hold. That is refused,
 //!   because the scheduler could not take the difference back.
@@ -121,8 +122,8 @@ impl Holdings {
     }
 }
 
-/// Returns what a quota promises. CPU and memory are unlimited by default, so an unlimited quota of
-/// those promises nothing.
+/// Returns what a quota promises. CPU and memory are unlimited by default, so an unlimited CPU or
+/// memory quota promises nothing.
 fn promise_of(quota: Amounts) -> Amounts {
     Amounts::from_fn(|resource| match (quota[resource], resource) {
         (UNLIMITED, Resource::Gpu) => UNLIMITED_PROMISE,
@@ -191,8 +192,9 @@ struct Balance {
 }
 
 impl Balance {
-    /// Returns a warning if more is over-promised than in `old`. A change that shrinks an existing
-    /// excess passes, so that an administrator can always work back to a sound state.
+    /// Returns a warning if the promises exceed what is available by more than they did in `old`. A
+    /// change that shrinks an existing excess passes, so that an administrator can always work back
+    /// to a sound state.
     fn warning(&self, old: &Self, queues: &str, parent: &str) -> Option<String> {
         let excess = self.promised - self.available;
         let old_excess = old.promised - old.available;

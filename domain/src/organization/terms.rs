@@ -12,9 +12,11 @@ const BYTES_PER_WEIGHT: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
+    /// The order in which queues get idle resources.
     pub rank: Priority,
     /// What the queue is guaranteed. Manifests call this `deserved`.
     pub quota: Amounts,
+    /// The most that the queue may hold, including what it borrows.
     pub limit: Amounts,
     /// The queue's share of spare capacity. It has the quota's units, and defaults to the quota.
     pub weight: Amounts,

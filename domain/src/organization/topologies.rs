@@ -1,7 +1,8 @@
 //! Creating, changing and deleting network topologies.
 //!
 //! A topology lists the node labels that describe a network, from the widest level (such as a zone)
-//! to the narrowest (such as a rack). A pool that has one keeps a workload's pods close together.
+//! to the narrowest (such as a rack). A node pool that has a topology keeps a workload's pods close
+//! together.
 
 use allot_bus_schemas::{ActionResult, ApplyTopology, EntityType, Refusal, Topology, change::Kind};
 

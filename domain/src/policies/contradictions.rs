@@ -2,6 +2,9 @@
 //!
 //! Only the one policy is examined. The policies of other scopes can change at any time, so a
 //! conflict with one of those is not a reason to refuse this one.
+//!
+//! A setting is one default or one rule for one field. A section (`worker`, `master` or `leader`)
+//! says which pods a setting is for. A slot is what a setting decides, such as one field's `max`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -97,7 +100,8 @@ impl PodSettings<'_> {
         Some(format!("every option breaks its other rules; {remedy}"))
     }
 
-    /// Checks a default item against the rules on its attributes.
+    /// Checks a default item of a list, such as one environment variable, against the rules on the
+    /// item's attributes.
     fn problem_with_item(&self, item: &Setting) -> Option<String> {
         if tree::is_excluded(&item.value) {
             return None;
@@ -152,7 +156,7 @@ impl PodSettings<'_> {
         ))
     }
 
-    /// Whether a default gives a value to what the rule is about, or to a part of that.
+    /// Whether a default gives a value to the rule's field or attribute, or to a part of it.
     fn has_default(&self, rule: &Setting) -> bool {
         self.by_slot.values().any(|setting| {
             setting.gives_a_default()

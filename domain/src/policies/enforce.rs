@@ -22,11 +22,12 @@ use super::{
 /// The most violations that a refusal lists in its structured form.
 const MAX_VIOLATIONS: usize = 100;
 
-/// A path includes an item's key, which the submitter chose, so it is cut like a value.
+/// A path includes an item's key, which the submitter chose, so it is truncated too.
 const MAX_PATH_CHARACTERS: usize = 2 * MAX_VALUE_CHARACTERS;
 
 /// Returns the spec with the policy's defaults filled in, and adds each broken rule to
-/// `violations`. `spec_field` names the spec in those, and is `spec`, `masterSpec` or `leaderSpec`.
+/// `violations`. `spec_field` names the spec in each violation, and is `spec`, `masterSpec` or
+/// `leaderSpec`.
 pub(crate) fn enforce(
     entries: &[Entry],
     spec_field: &str,
@@ -49,7 +50,8 @@ pub(crate) fn enforce(
             checker.check_value(rule, field, versions);
         }
     }
-    // Excluded items stayed in the spec until now, so that `locked` rules could see them.
+    // Items with `exclude: true` stayed in the spec until now, so that `locked` rules could see
+    // them.
     tree::drop_excluded(SPEC, &mut spec);
     spec
 }
@@ -236,7 +238,8 @@ impl<'a> Checker<'a, '_> {
         }
     }
 
-    /// Checks a rule on an itemized field against each of that field's items.
+    /// Checks a rule on an itemized field (a list whose items have keys) against each of that
+    /// field's items.
     fn check_items(&mut self, rule: &Entry, item_fields: &'static [Field], lists: Versions<'_>) {
         let setting = &rule.setting;
         let submitted_items = by_key(item_fields, lists.submitted);
@@ -284,7 +287,8 @@ fn by_key<'a>(item_fields: &[Field], list: Option<&'a Value>) -> BTreeMap<String
     tree::items(list).iter().map(|item| (tree::key(item_fields, item), item)).collect()
 }
 
-/// Whether an item is as the policy has it. If the policy has no such item, it must be excluded.
+/// Whether an item equals the policy's default item. If the policy has no such default, the item
+/// matches only if it is excluded.
 fn matches_default(item_fields: &'static [Field], item: &Value, default: Option<&Value>) -> bool {
     match default {
         Some(_) => !is_excluded(item) && same(Shape::Group(item_fields), Some(item), default),

@@ -1,10 +1,11 @@
 //! Combines the policies of a scope and of the scopes above it into one list of settings.
 //!
 //! The policies are layered from the widest scope to the narrowest, on top of a few built-in
-//! settings. Where two settings have the same slot, the narrower scope wins. The exception is the
-//! rules about `security` and `compute`, which are called strict: there the wider scope wins, so
-//! that a project cannot loosen what its department or cluster has set. The built-in settings are
-//! never strict, and any policy may replace them.
+//! settings. Where two settings have the same slot (they decide the same thing, such as one field's
+//! `max`), the narrower scope wins. The exception is the rules about `security` and `compute`,
+//! which are called strict: there the wider scope wins, so that a project cannot loosen what its
+//! department or cluster has set. The built-in settings are never strict, and any policy may
+//! replace them.
 
 use std::collections::BTreeMap;
 
@@ -60,7 +61,8 @@ struct Layer {
 pub(crate) struct Effective {
     /// The policies, from the widest scope to the narrowest.
     layers: Vec<Layer>,
-    /// The ids of the imposed data sources, each with the widest scope that imposes it.
+    /// The ids of the data sources that are added to every workload, each with the widest scope
+    /// that imposes it.
     pub imposed: Vec<(u64, String)>,
 }
 
@@ -69,7 +71,8 @@ pub(crate) fn name_for(kind: WorkloadKind) -> String {
     kind.word().to_ascii_lowercase()
 }
 
-/// Returns the key, among a policy's sealed values, for the value of the setting at this index.
+/// Returns the key, among a policy's sealed (encrypted) values, for the value of the setting at
+/// this index.
 pub(super) fn sealed_key(index: usize) -> String {
     index.to_string()
 }
@@ -174,7 +177,8 @@ impl Effective {
     }
 }
 
-/// Whether a setting of the `master` section keeps a default of the workers' from being inherited.
+/// Whether a setting of the `master` section keeps the master from inheriting one of the workers'
+/// defaults.
 fn rejects(master: &Setting, default: &Setting) -> bool {
     if master.gives_a_default() {
         return master.slot() == default.slot() || master.conflicts_with(default);

@@ -30,7 +30,8 @@ pub(crate) use set::{newly_allows_privileged, set};
 use setting::Setting;
 pub use show::{effective_view, view};
 
-/// The field whose defaults may be secret. They are sealed, and no refusal shows them.
+/// The field whose defaults may be secret. Those defaults are sealed (encrypted), and no refusal
+/// shows them.
 const ENVIRONMENT_VARIABLES: &str = "environmentVariables";
 
 const PRIVILEGED: &str = "security.privileged";

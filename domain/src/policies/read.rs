@@ -173,6 +173,8 @@ impl ParsedPolicy {
         }
     }
 
+    /// Reads the settings of an itemized field, which is a list whose items have keys. `instances`
+    /// is about whole items, and `attributes` is about one field of every item.
     fn read_itemized(
         &mut self,
         at: &Cursor,
@@ -225,8 +227,8 @@ impl ParsedPolicy {
         let allowed = rules_for(shape);
         let derives_attribute = keyword == Keyword::DefaultFrom && at.attribute.is_some();
         if !allowed.contains(&keyword) || derives_attribute {
-            let others = allowed.iter().filter(|other| **other != keyword);
-            let words: Vec<_> = others.map(|other| other.word()).collect();
+            let other_rules = allowed.iter().filter(|other| **other != keyword);
+            let words: Vec<_> = other_rules.map(|other| other.word()).collect();
             return Err(Refusal::invalid(format!(
                 "this field takes no such rule; it takes {}",
                 words.join(", ")

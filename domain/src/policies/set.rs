@@ -67,7 +67,8 @@ fn check_not_personal(default: &Setting) -> Result<(), Refusal> {
         .map_err(|refusal| refusal.within(&default.path()).within("defaults"))
 }
 
-/// Warns about each of a scope's settings that is missing from the merged policy.
+/// Warns about each of a scope's settings that a wider scope's rule overrules, and that is
+/// therefore missing from the merged policy.
 fn overruled_warnings(effective: &Effective, scope: &str, settings: &[Setting]) -> Vec<String> {
     let slots_in_effect: Vec<_> = [Section::Worker, Section::Master, Section::Leader]
         .into_iter()

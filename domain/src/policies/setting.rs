@@ -19,7 +19,7 @@ pub(super) const MAX_VALUE_CHARACTERS: usize = 100;
 /// A [`PolicySetting`] with its value parsed.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Setting {
-    /// Which pods of a distributed workload it is for. `Unspecified` means all of them.
+    /// Which pods of a distributed workload the setting is for. `Unspecified` means all of them.
     pub section: Section,
     /// The field's path in the spec, such as `compute.cpuCoreLimit`.
     pub field: String,
@@ -60,7 +60,8 @@ impl Setting {
             item: stored.item.clone(),
             attribute: stored.attribute.clone(),
             keyword: stored.keyword(),
-            // A sealed value is stored as an empty string, and so becomes null here.
+            // A secret value is encrypted and stored separately. Its field holds an empty string,
+            // which becomes null here.
             value: serde_json::from_str(&stored.value).unwrap_or(Value::Null),
         }
     }

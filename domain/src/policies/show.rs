@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::{Effective, Setting, merge::settings_of};
 use crate::{State, access::Place, secrets::Vault};
 
-/// Shows one stored policy. The default of an environment variable is shown as sealed, unless its
-/// value is in `secrets`.
+/// Shows one stored policy. The default of an environment variable is shown as `sealed`
+/// (encrypted), unless its value is in `secrets`.
 pub fn view(state: &State, policy: &Asset, secrets: &Values) -> PolicyView {
     let place = state.place_or_account(policy.scope_id);
     let scope = state.scope_text(place);
@@ -35,7 +35,8 @@ pub fn view(state: &State, policy: &Asset, secrets: &Values) -> PolicyView {
     }
 }
 
-/// Shows the merged policy of a place, with the scope that each setting comes from.
+/// Shows the policy that results from merging those of `place` and of the scopes above it, with the
+/// scope that each setting comes from.
 pub fn effective_view(
     state: &State,
     vault: &dyn Vault,

@@ -2,6 +2,9 @@
 //!
 //! Templates, policies and submissions are combined in this form by [`overlay`], because it can
 //! treat every field alike. A path such as `compute.cpuCoreLimit` addresses one field.
+//!
+//! A group is a field that holds other fields, such as `compute`. An itemized list is a list whose
+//! items each have a key, such as `environmentVariables`.
 
 use allot_bus_schemas::{
     Refusal, WorkloadSpec,

@@ -1,4 +1,4 @@
-//! The values in a policy: parsing each by its field's shape, and comparing them.
+//! The values in a policy: parsing each by its field's shape (its type), and comparing them.
 //!
 //! Parsing is lenient, so that policies written for Run:ai load as they are.
 
@@ -150,7 +150,8 @@ fn read_group(
         let locate = |refusal: Refusal| refusal.within(name);
         let Some(field) = field_named(fields, name, warnings).map_err(locate)? else { continue };
         let value = read(field.shape, value, warnings).map_err(locate)?;
-        // A spec's JSON leaves out an empty key or an empty enum, so the two compare as equal.
+        // A spec's JSON leaves out an empty key or an empty enum, so it is left out here too. A
+        // policy's value and a spec's then compare as equal.
         let is_unspecified = value == "" && (field.is_key || matches!(field.shape, Shape::Word(_)));
         if !is_unspecified {
             group.insert(field.name.to_owned(), value);

@@ -17,8 +17,8 @@ struct PortAccess<'a> {
 
 impl<'a> PortAccess<'a> {
     fn of(spec: &'a WorkloadSpec, port: u32) -> Option<Self> {
-        // No role opens an exposed port. A notebook is as good as a shell, and only its owner knows
-        // who should have that.
+        // No access role gives access to an exposed port. Whoever reaches a notebook has a shell in
+        // it, and only its owner knows who should have that.
         if let Some(exposed) = spec.exposed_urls.iter().find(|exposed| exposed.container == port) {
             return Some(Self {
                 audience: Audience::AuthorizedUsersOrGroups,
@@ -37,7 +37,8 @@ impl<'a> PortAccess<'a> {
     }
 }
 
-/// Returns whether a serving port is open to people outside its project whom nobody has named.
+/// Returns whether a serving port is open to people who are neither in its project nor listed by
+/// name.
 pub(crate) fn is_open_to_outsiders(port: &ServingPort) -> bool {
     matches!(port.authorization_type(), Audience::Public | Audience::AuthenticatedUsers)
 }

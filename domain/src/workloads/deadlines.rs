@@ -1,7 +1,10 @@
 //! What happens to a workload at a set time, such as when it reaches its time limit.
 //!
 //! A workload's next deadline is worked out from its fields, and the state keeps all of them in a
-//! sorted index. Handling a deadline always emits an event that removes it.
+//! sorted index. Handling a deadline always emits an event that removes that deadline.
+//!
+//! A *set* is a sweep (many runs of one command) or an inference workload with replicas. Each run
+//! or replica is a workload of its own, called a *member*.
 
 use std::ops::Range;
 

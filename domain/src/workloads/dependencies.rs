@@ -1,4 +1,4 @@
-//! Workloads that wait for others to complete, which a spec names in `after`.
+//! Workloads that wait for others to complete. A spec names those dependencies in `after`.
 //!
 //! A dependency must exist before the workload that waits for it, so there can be no cycle.
 

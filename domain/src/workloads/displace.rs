@@ -14,7 +14,7 @@ use crate::{Corrupt, NodeId, Transaction, WorkloadId, nodes::Node};
 const REPLACEMENT_TIMEOUT_SECONDS: u32 = 15 * 60;
 
 /// Marks the inference replicas on a drained node for replacement, and returns how many it marked.
-/// They go on serving until their set removes them.
+/// They go on serving until the inference workload that they belong to removes them.
 pub(crate) fn replace_replicas_on(tx: &mut Transaction, node: &Node) -> Result<usize, Refusal> {
     // A replica on a silent node gets no requests, so nothing is gained by keeping it.
     if !node.ready {
@@ -83,7 +83,8 @@ pub(super) fn displace(
 /// cannot go on without those replicas.
 fn pods_to_drop(workload: &Workload, displaced: &[u32]) -> Option<Vec<u32>> {
     let shape = workload.shape();
-    // A framework's pods meet at the first pod, unless each replica has a leader of its own.
+    // The pods of a distributed framework all connect to the first pod to find each other, unless
+    // each replica has a leader of its own.
     let meets_at_first_pod = shape.0.leader.is_none() && workload.spec().distributed_framework != 0;
     if meets_at_first_pod && displaced.contains(&0) {
         return None;

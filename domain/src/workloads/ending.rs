@@ -1,4 +1,5 @@
-//! The ways to end a workload, which commands, reports, deadlines and sets all share.
+//! The ways to end a workload. Users' commands, agents' reports, deadlines and sets all use them. A
+//! *set* is a sweep or an inference workload, and its *members* are its runs or replicas.
 
 use allot_bus_schemas::{CleanPodPolicy, Failure, Finding, RestartPolicy, change::Kind};
 
@@ -33,7 +34,7 @@ pub(super) fn failure_for_set(member: &Workload) -> Failure {
     Failure { workload_id: member.named_id().0, pod: member.pod_number(failure.pod), ..failure }
 }
 
-/// Completes or removes a workload if its pods' ends call for that.
+/// Completes or removes a workload if the pods that have ended leave it nothing more to do.
 ///
 /// A workload whose pods all succeeded is complete, even if it had just been evicted, retried or
 /// suspended. Running it again would repeat work that is done.
@@ -59,7 +60,8 @@ impl Workload {
         if self.always_restarts() {
             return false;
         }
-        // Under these policies the first pod decides, and the others are stopped when it succeeds.
+        // With these values of `cleanPodPolicy`, the workload succeeds when its first pod does, and
+        // the other pods are then stopped.
         if matches!(self.spec().clean_pod_policy(), CleanPodPolicy::Running | CleanPodPolicy::All) {
             return self.pod(0).is_some_and(Pod::succeeded);
         }

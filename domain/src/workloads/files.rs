@@ -1,8 +1,9 @@
 //! Where each pod's files are, and when a node may delete them.
 //!
-//! A pod's files are with the latest run of that pod that started. The log says which run that is,
-//! and on which node it ran. The agents do the rest, and report only what users must know: that a
-//! pod started without its files, or that results were deleted early.
+//! A *run* is one attempt of one pod. A pod's files are wherever the latest run that started left
+//! them. The log says which run that is, and on which node it ran. The agents do the rest, and
+//! report only what users must know: that a pod started without its files, or that results were
+//! deleted early.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -61,8 +62,9 @@ impl Workload {
         self.spec_of(index).is_some_and(|spec| spec.keeps_files(self.submitted.kind()))
     }
 
-    /// Returns the name of the folder for a pod's files. The time of submission keeps it apart from
-    /// that of a workload which had the same id before a restore, or has it in another account.
+    /// Returns the name of the folder for a pod's files. The name includes the time of submission,
+    /// because another workload may have the same id, from before a restore of the log or in
+    /// another account.
     pub fn files_folder(&self, index: u32) -> String {
         format!("{}-{}-{index}", self.submitted_at, self.id().0)
     }
@@ -84,8 +86,8 @@ impl Workload {
             let run = PodRun { attempt: previous.attempt, ..self.run_of(pod) };
             files.previous = Some(PlacedRun { run: Some(run), placed_at: previous.placed_at });
             files.previous_node = previous.node_name.to_string();
-            // A replica should serve again at once. Other work waits for its files for as long as
-            // the cluster waits for a silent node.
+            // A replica should serve again at once. Other workloads wait for their files for up to
+            // the cluster's `nodeLostAfter`.
             if self.submitted.kind() != WorkloadKind::Inference {
                 let wait_ms = ClusterRules::of(state, self.cluster).node_lost_after;
                 files.wait_seconds = u32::try_from(wait_ms / 1000).unwrap_or(u32::MAX);
@@ -142,7 +144,8 @@ impl State {
     }
 }
 
-/// Records that a node is about to delete results early. If this is refused, it must keep them.
+/// Records that a node is about to delete a run's output or files early. If the report is refused,
+/// the node must keep them.
 pub(crate) fn report_deletion(
     tx: &mut Transaction,
     report: &ResultsDeleted,

@@ -6,8 +6,9 @@ use sha2::{Digest, Sha256};
 
 use crate::secrets::{conceal, holders};
 
-/// The hash of a submission without the values of its environment variables, and those values.
-/// The hash is stored unsealed in the log, so it must not allow guesses at a value to be tested.
+/// The hash of a submission without the values of its environment variables, and those values. The
+/// hash is stored unencrypted in the log, so it must not let anyone test guesses at a variable's
+/// value.
 pub(super) struct Fingerprint {
     pub hash: Vec<u8>,
     values: Values,
@@ -29,8 +30,9 @@ impl Fingerprint {
         !self.values.values.is_empty()
     }
 
-    /// Compares it with a stored workload's hash and opened values. A variable that the workload
-    /// lacks was left out when it was submitted, so its value makes no difference.
+    /// Compares this fingerprint with a stored workload's hash and decrypted values. A variable
+    /// that the workload lacks was left out when it was submitted, so its value makes no
+    /// difference.
     pub fn matches(&self, stored_hash: &[u8], stored: &Values) -> bool {
         let is_unchanged = |(slot, value)| stored.values.get(slot).is_none_or(|old| old == value);
         self.hash == stored_hash && self.values.values.iter().all(is_unchanged)

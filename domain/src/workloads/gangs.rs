@@ -1,4 +1,5 @@
-//! Gangs, whose pods work together: which network they share, and what each is told of the others.
+//! Gangs, which are groups of pods that start and work together: which network the pods share, and
+//! what each is told of the others.
 
 use allot_bus_schemas::{
     Framework, Gang, GangNetwork, Needs, PodNeeds, WorkloadKind, WorkloadSpec, WorkloadSubmitted,
@@ -80,7 +81,7 @@ pub fn gang_of(state: &State, workload: &Workload, pod: &Pod) -> Option<Gang> {
     let framework = spec.distributed_framework();
     let network = network_of(needs);
 
-    // Most frameworks need only the address of the first pod, where the others meet.
+    // Most frameworks need only the address of the first pod, to which the others connect.
     let needs_every_address = network == GangNetwork::Overlay || lists_all_peers(framework);
     let peers = if needs_every_address { max_pods.clone() } else { first..first + 1 };
     let with_address = |index| {
@@ -108,8 +109,9 @@ fn seed_of(workload: &Workload) -> u32 {
     u32::from_be_bytes([0, hash[0], hash[1], hash[2]])
 }
 
-/// Returns whether MPI's workers run a program of their own, or just wait for the launcher. `sshd`
-/// does not count as one, because the launcher has another way into the workers.
+/// Returns whether MPI's workers run a program of their own, instead of just waiting for the
+/// launcher. `sshd` does not count as such a program, because the launcher has another way into the
+/// workers.
 fn workers_have_program(workload: &Workload) -> bool {
     let command_line = |spec: &WorkloadSpec| [spec.command.clone(), spec.args.clone()].concat();
     let Some(launcher) = &workload.submitted.master_spec else { return false };

@@ -1,10 +1,11 @@
-//! Stacks a submission's assets and specs into one spec for each role, before the policies apply.
+//! Stacks a submission's assets and specs into one spec for each role (worker, master or leader),
+//! before the policies apply.
 //!
-//! The assets (the template, the environment, the compute resource and the data sources) lie
-//! beneath every role's spec, so a master gets from them what it would get from flags. A master or
-//! a leader also inherits the program, the environment variables, the storage and the like from the
-//! workers' spec, unless it specifies its own. A few fields make sense for one pod only. Those go
-//! from the assets to the master or the leader instead of the workers.
+//! The assets (the template, the environment, the compute resource and the data sources) are the
+//! lowest layers of every role's spec, so an asset's fields reach a master just as command-line
+//! flags do. A master or a leader also inherits the program, the environment variables, the storage
+//! and the like from the workers' spec, unless it specifies its own. A few fields make sense for
+//! one pod only. Those go from the assets to the master or the leader instead of the workers.
 
 use allot_bus_schemas::{
     Compute, EntityType, ExtendedResource, Framework, Refusal, Section, SubmitWorkload, Word,
@@ -168,7 +169,8 @@ impl<'a> Layers<'a> {
         Ok(RoleSpec { specified, settings: policy.entries_lending(section, inherits_default) })
     }
 
-    /// Returns the value that lies beneath a field of `written`, a master's or a leader's spec.
+    /// Returns the value that a master or a leader inherits for a field. `written` is the spec that
+    /// the submitter wrote for that role.
     fn inherited_value(&self, field: &Field, written: &Value) -> Option<&Value> {
         let name = field.name;
         let layer = if matches!(name, "command" | "args") {
@@ -189,8 +191,8 @@ impl<'a> Layers<'a> {
     }
 
     /// Returns the fields that the assets give to the master or the leader instead of the workers.
-    /// People attach to a master and connect to its ports. Only a leader receives the requests that
-    /// a readiness probe tests for.
+    /// People attach to a master and connect to its ports. Only a leader receives a model's
+    /// requests, so only it gets the readiness probe.
     fn first_pod_fields(&self) -> &'static [&'static str] {
         let submit = self.submit;
         if self.is_kubernetes_object() {
@@ -230,7 +232,7 @@ fn extended_resources(spec: &WorkloadSpec) -> &[ExtendedResource] {
     spec.compute.as_ref().map_or(&[], |compute| &compute.extended_resources)
 }
 
-/// Stacks the specs of the assets that a submission names, with their sealed values opened.
+/// Stacks the specs of the assets that a submission names, with their secret values decrypted.
 fn stack_assets(
     state: &State,
     vault: &dyn Vault,

@@ -72,7 +72,7 @@ use crate::outcome::result;
 pub use crate::role::Role;
 
 /// Builds the result of an action on a workload. It leaves out the spec, because results are stored
-/// in the log as receipts, and the event already has it.
+/// in the log to answer retries, and the event already has the spec.
 fn result_for(submitted: &WorkloadSubmitted, outcome: Outcome) -> ActionResult {
     result(submitted.kind().word(), &submitted.name, submitted.id, outcome)
 }

@@ -1,4 +1,4 @@
-//! A pod of one attempt of a workload, as the state holds it.
+//! A pod of one attempt (one start) of a workload, as the state holds it.
 
 use std::sync::Arc;
 
@@ -23,9 +23,11 @@ pub struct Pod {
     pub gpus: Vec<u32>,
     /// How much of a GPU the pod is charged for, in millionths.
     pub gpu_charge: u32,
-    /// If the pod backfills a node that is reserved for another workload, that workload.
+    /// The workload for which the pod's node is reserved, if the pod only uses the node until that
+    /// workload can start.
     pub guest_of: Option<WorkloadId>,
-    /// The pod's IMEX channel, or 0 for none.
+    /// The IMEX channel through which the pod shares GPU memory with pods on other nodes, or 0 for
+    /// none.
     pub imex_channel: u32,
     pub placed_at: Time,
     pub started: bool,

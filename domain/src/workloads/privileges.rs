@@ -2,7 +2,8 @@
 //!
 //! Being allowed to submit work must not be a way to take over a node. So each setting that reaches
 //! out of a container needs a privilege. A project can be given privileges by an administrator. Any
-//! that it lacks must be allowed by the node's operator, and the pod is placed only on such nodes.
+//! privilege that the project lacks must be allowed by the node's operator, and the pod is placed
+//! only on such nodes.
 
 use std::collections::BTreeSet;
 
@@ -81,7 +82,8 @@ pub(super) fn user_of(spec: &WorkloadSpec, submitter: &PosixUser) -> PosixUser {
     }
 }
 
-/// Returns the privileges that a spec needs. Privileged mode is not one: the policies decide that.
+/// Returns the privileges that a spec needs. Privileged mode is not among them, because policies
+/// decide who may use it.
 fn needed_by(spec: &WorkloadSpec, submitter: &PosixUser) -> BTreeSet<String> {
     let mut needed = BTreeSet::new();
     if spec.image.is_empty() {
@@ -202,8 +204,9 @@ fn check_some_node_allows(
     Err(Refusal::new(ErrorCode::Policy, message))
 }
 
-/// A fixed port belongs to one workload in the whole cluster, so it is free on whichever node the
-/// workload is placed.
+/// Refuses a fixed port (a node's port that the spec chooses with `external`) if another workload
+/// has it. Such a port belongs to one workload in the whole cluster, so it is free on whichever
+/// node the workload is placed.
 fn check_ports_are_free(
     state: &State,
     cluster: ClusterId,

@@ -1,9 +1,8 @@
 //! Decides what follows for a workload from earlier events, without any command.
 //!
 //! Applying an event adds the workloads that it may affect to [`crate::Touched::to_reconcile`], and
-//! [`reconcile`] is then called for each. It looks only at the current state, so calling it again, or
-//! at any other time, does no harm. Its own events mark the workload again, until nothing is left
-//! to do.
+//! [`reconcile`] is then called for each. It looks only at the current state, so an extra call at
+//! any time does no harm. Its own events mark the workload again, until nothing is left to do.
 
 use allot_bus_schemas::{WorkloadKind, change::Kind, codes};
 
@@ -50,7 +49,8 @@ fn release_or_fail(tx: &mut Transaction, workload: &Workload) -> Result<(), Corr
     Ok(())
 }
 
-/// Stops a set's members, and removes the set once none of their pods is left.
+/// Stops the members of a set (a sweep's runs, or an inference workload's replicas), and removes
+/// the set once none of their pods is left.
 fn delete_set(tx: &mut Transaction, set: &Workload) -> Result<(), Corrupt> {
     if !set.has_live_pods() {
         return tx.emit(Kind::WorkloadDeleted(set.id().into()));

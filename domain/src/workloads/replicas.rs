@@ -1,10 +1,12 @@
-//! Keeps an inference workload at its number of replicas, and replaces them without a gap.
+//! Keeps an inference workload at its number of replicas, and replaces them without a gap in
+//! service. The inference workload is called the *set*, and each replica is a workload of its own,
+//! a *member*.
 //!
 //! A replica is *outgoing* when an update has outdated it, or when its node has been drained. Its
-//! replacement is added first, and it is removed once enough others are ready. A removed replica
-//! leaves the gateway's route at once, and its agent lets its open requests finish. If there is no
-//! capacity for a replacement, one outgoing replica at a time is removed early. Requests that then
-//! find no ready replica wait at the gateway.
+//! replacement is added first, and the outgoing replica is removed once enough others are ready. A
+//! removed replica leaves the gateway's route at once, and its agent lets its open requests finish.
+//! If there is no capacity for a replacement, one outgoing replica at a time is removed early.
+//! Requests that then find no ready replica wait at the gateway.
 
 use std::{cmp::Reverse, sync::Arc};
 
@@ -138,11 +140,13 @@ impl Replicas {
         if new_revision_fails || self.ready_count() < self.wanted {
             return false;
         }
-        // The only replica goes only if that is sure to let the new one start.
+        // If there is just one replica, it is removed only when that is sure to let the new one
+        // start.
         self.wanted > 1 || needs_place_of(stuck, leaving)
     }
 
-    /// Takes out up to `outgoing_count` outgoing replicas, and the current ones that are too many.
+    /// Takes out up to `outgoing_count` outgoing replicas, and any current ones beyond the wanted
+    /// number.
     fn take_surplus(&mut self, outgoing_count: usize) -> Vec<Arc<Workload>> {
         let outgoing = self.outgoing.drain(..outgoing_count.min(self.outgoing.len()));
         let too_many = self.current.drain(..self.current.len().saturating_sub(self.wanted));

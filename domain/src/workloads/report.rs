@@ -23,8 +23,8 @@ use crate::{
 const INTERRUPTION_WINDOW_MS: i64 = 60_000;
 
 /// The pause before a retry doubles each time that the workload fails soon after it starts. A
-/// passing fault then costs one second, the default six retries outlast an outage of a minute, and
-/// a crash loop adds next to nothing to the log.
+/// transient fault then costs one second, the default six retries outlast an outage of a minute,
+/// and a crash loop adds next to nothing to the log.
 const FIRST_PAUSE_MS: u32 = 1_000;
 const MAX_PAUSE_MS: u32 = 300_000;
 
@@ -60,8 +60,8 @@ pub(crate) fn record_report(
     let has_just_started = report.started && !pod.started;
     let status = sanitized_status(report);
 
-    // The status of a pod that has ended is of no use, except that the history must tell of a start
-    // without the previous run's files.
+    // The status of a pod that has ended is of no use, except that the history must record when a
+    // pod started without the files of its previous attempt.
     let started_afresh =
         has_just_started && status.as_ref().is_some_and(|status| !status.fresh_start.is_empty());
     let status_matters = report.end.is_none() || started_afresh;
@@ -153,13 +153,14 @@ fn recover(
     tx.emit(Kind::WorkloadRetried(Failure { pause_ms, ..failure }))
 }
 
-/// An interruption uses up no retry, so a pod that always causes one would restart for ever and
-/// fill the log. Too many in a short time therefore count as a failure.
+/// An interruption (an end without an exit status, as when the node restarts) uses up no retry, so
+/// a pod that always causes one would restart for ever and fill the log. Too many in a short time
+/// therefore count as a failure.
 fn is_interrupted_too_often(workload: &Workload, index: u32, now: Time) -> bool {
     let times = &workload.interrupted_at;
     let recent = times.iter().filter(|time| now - **time < INTERRUPTION_WINDOW_MS).count();
-    // A node's restart interrupts many pods at once, which is no loop. So only a pod that was
-    // placed after the first of these interruptions can be the one too many.
+    // A node's restart interrupts many pods at once, which is not a crash loop. So only a pod that
+    // was placed after the first of these interruptions can exceed the limit.
     let was_placed_since = match (workload.pod(index), times.first()) {
         (Some(pod), Some(first)) => pod.placed_at >= *first,
         _ => false,

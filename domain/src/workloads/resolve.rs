@@ -1,14 +1,15 @@
 //! Turns a submission into the event that records it, in two steps.
 //!
-//! [`resolve`] works out the specs that will run. For each role, it stacks these layers, each of
-//! which overrides the ones before it: the policies' defaults, the template, the environment, the
-//! compute resource, the data sources, and what the submitter wrote. The layers are stacked as JSON
-//! trees, because policies address fields by path. The result is turned back into a typed spec
-//! once, and everything after that works on types. Resolving changes nothing, so it also serves to
-//! compare a submission with an existing workload.
+//! [`resolve`] works out the specs that will run. For each role (worker, master or leader), it
+//! stacks these layers, each of which overrides the ones before it: the policies' defaults, the
+//! template, the environment, the compute resource, the data sources, and what the submitter wrote.
+//! The layers are stacked as JSON trees, because policies address fields by path. The result is
+//! turned back into a typed spec once, and everything after that works on types. Resolving changes
+//! nothing, so it also serves to compare a submission with an existing workload.
 //!
-//! [`admit`] then holds the resolved specs to what the project and the submitter are allowed, and
-//! seals their secret values. It may emit events, such as for a volume that the spec creates.
+//! [`admit`] then checks the resolved specs against what the project and the submitter are allowed,
+//! and seals (encrypts) their secret values. It may emit events, such as for a volume that the spec
+//! creates.
 
 use allot_bus_schemas::{
     Framework, GANG_SECRET, PodNeeds, Refusal, SubmitWorkload, Values, Violation, WorkloadSpec,
@@ -84,7 +85,8 @@ pub(super) fn resolve(
     for enforced in &enforced {
         enforced.check_implied_values(&submitted, &mut violations);
     }
-    // The submitter's own sizes were checked with the action, so this one is from stored data.
+    // The submitter's own amounts of memory were checked with the action, so an amount that lacks
+    // its unit here comes from a stored asset or policy.
     if let Some(spec) = &submitted.spec
         && let Err(refusal) = sizes::check_spec(spec)
     {
@@ -158,7 +160,7 @@ fn drop_unrequested_probe(spec: &mut WorkloadSpec, specified: &Value) {
     }
 }
 
-/// Moves the values of all environment variables into the event's sealed box.
+/// Moves the values of all environment variables into the event's encrypted field `sealed`.
 fn seal_values(vault: &dyn Vault, submitted: &mut WorkloadSubmitted) -> Result<(), Refusal> {
     let mut values = Values::default();
     for (holder, spec) in specs_of(submitted) {
@@ -179,8 +181,8 @@ struct Enforced {
 }
 
 impl Enforced {
-    /// Holds the values that Allot filled in afterwards, such as the default CPU request, to the
-    /// policies too. Otherwise leaving a field out would be a way around its rule.
+    /// Checks the values that Allot filled in afterwards, such as the default CPU request, against
+    /// the policies too. Otherwise leaving a field out would be a way around its rule.
     fn check_implied_values(&self, submitted: &WorkloadSubmitted, violations: &mut Vec<Violation>) {
         let implied = || {
             let pod = Shape::of(submitted).needs_of(self.role);

@@ -1,4 +1,4 @@
-//! Holds a new workload to the scheduling rules of its project and department.
+//! Applies to a new workload the scheduling rules of its project and department.
 //!
 //! The node types are checked here. The time limits are copied into the workload, and enforced
 //! while it runs.

@@ -1,10 +1,11 @@
-//! Retires finished workloads from the live state, oldest first. They stay in the history.
+//! Retires finished workloads, which means removing them from the live state, oldest first. They
+//! stay in the history.
 
 use allot_bus_schemas::{Refusal, change::Kind};
 
 use crate::{State, Time, Transaction, WorkloadId, organization::ClusterRules};
 
-/// This keeps one command's events small. The next command continues with the rest.
+/// This limit keeps one command's events small. The next command continues with the rest.
 const MAX_RETIRED_PER_COMMAND: usize = 1_000;
 
 pub(crate) fn retire(tx: &mut Transaction) -> Result<(), Refusal> {
@@ -15,8 +16,8 @@ pub(crate) fn retire(tx: &mut Transaction) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Returns whether a full command's worth of workloads is due. The next command should then be sent
-/// at once, or workloads could finish faster than they are retired.
+/// Returns whether at least as many workloads are due as one command can retire. The next command
+/// should then be sent at once, or workloads could finish faster than they are retired.
 pub fn is_behind_in_retiring(state: &State) -> bool {
     due_to_retire(state, state.head.time).nth(MAX_RETIRED_PER_COMMAND - 1).is_some()
 }

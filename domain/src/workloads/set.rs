@@ -1,4 +1,4 @@
-//! Sets: sweeps, and inference workloads that have replicas.
+//! Sets: sweeps (many runs of one command), and inference workloads that have replicas.
 //!
 //! A set has no pods. Each of its runs or replicas is a *member*, which the scheduler treats as a
 //! workload of its own. So each member queues, preempts, is preempted and is retried by itself.
@@ -24,7 +24,8 @@ pub struct Membership {
 pub struct Set {
     /// The members by number.
     pub(super) members: OrdMap<u32, WorkloadId>,
-    /// For each member that is not over, by number: its [`Phase`], and whether it has live pods.
+    /// For each member that is unfinished or still has live pods, by number: its [`Phase`], and
+    /// whether it has live pods.
     active: OrdMap<u32, (i32, bool)>,
     pub(super) next_number: u32,
     /// The number of replicas that the set was last scaled to.
@@ -63,8 +64,8 @@ impl Set {
 }
 
 impl Workload {
-    /// Returns the number by which users know the pod with this index. A member's pods are numbered
-    /// on from those of the member before it.
+    /// Returns the number by which users know the pod with this index. A member's pods continue the
+    /// numbering of the previous member's pods.
     pub fn pod_number(&self, index: u32) -> u32 {
         let Some(membership) = self.member_of else { return index };
         let pods_per_member = self.shape().minimum().end;
@@ -112,7 +113,8 @@ impl State {
         self.members(workload).map(|member| &**member).chain(itself)
     }
 
-    /// Reverses [`Workload::pod_number`]: returns the part that has the pod, and its index there.
+    /// Reverses [`Workload::pod_number`]: returns the member that has the pod (or the workload
+    /// itself, if it is not a set), and the pod's index there.
     pub fn part_with<'a>(
         &'a self,
         workload: &'a Workload,

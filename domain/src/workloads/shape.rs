@@ -1,4 +1,4 @@
-//! How a workload's pods are numbered, and what each is charged.
+//! How a workload's pods are numbered, and what each is charged against its project's quota.
 //!
 //! The master, if there is one, has index 0. The replicas follow, one after another. A replica is
 //! its leader, if there is one, followed by its workers.
@@ -145,14 +145,14 @@ pub(super) fn mig_slices(profile: &str) -> Option<u64> {
     if (1..=16).contains(&slices) { Some(slices) } else { None }
 }
 
-/// Returns how many GPUs the device counts as. A MIG device under the mixed strategy counts as one
-/// for each of its slices.
+/// Returns how many GPUs the device counts as. A MIG device under NVIDIA's mixed strategy, where
+/// pods ask for it by profile, counts as one for each of its slices.
 pub fn gpu_weight(gpu: &Gpu) -> u64 {
     if gpu.only_by_profile { mig_slices(&gpu.mig_profile).unwrap_or(1) } else { 1 }
 }
 
-/// Returns whether the device is of the kind that the pod asks for. A MIG device under the single
-/// strategy serves as a whole GPU, but is not divided further.
+/// Returns whether the device is of the kind that the pod asks for. A MIG device under NVIDIA's
+/// single strategy, where pods name no profile, serves as a whole GPU, but is not divided further.
 pub fn may_use(pod: &PodNeeds, gpu: &Gpu) -> bool {
     if gpu.only_by_profile {
         return pod.mig_profile == gpu.mig_profile;

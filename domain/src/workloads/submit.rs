@@ -1,4 +1,4 @@
-//! Submitting a workload. `resolve.rs` has how a submission becomes the specs that will run.
+//! Submitting a workload. `resolve.rs` describes how a submission becomes the specs that will run.
 
 use allot_bus_schemas::{
     ActionResult, EntityType, Outcome, Refusal, SubmitWorkload, Word, WorkloadSubmitted,
@@ -66,7 +66,8 @@ fn submit_again(
         return Err(name_is_taken(tx, existing, ""));
     }
     let fingerprint = Fingerprint::of(submit);
-    // Otherwise anybody could test guesses at the values of the workload's environment variables.
+    // Only the creator may compare environment variables. Otherwise anybody could test guesses at
+    // their values.
     if existing.creator != tx.actor && fingerprint.has_values() {
         let reason = ", and only its creator can compare its environment";
         return Err(name_is_taken(tx, existing, reason));

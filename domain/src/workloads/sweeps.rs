@@ -1,4 +1,5 @@
-//! Running a sweep: a number of runs of one spec, each with its own index.
+//! Running a sweep: a number of runs of one spec, each with its own index. Each run is a workload
+//! of its own, called a member of the sweep.
 //!
 //! A run that fails does not stop the others. When all have ended, the sweep fails if any run did.
 

@@ -1,7 +1,8 @@
 //! Who may run work as the Unix user that started `allot up`.
 //!
-//! That user can read all the cluster's keys, and an agent without root runs host processes as that
-//! user. So such a node lists the users that it trusts, and may refuse the work of all others.
+//! That user can read all the cluster's keys. An agent without root runs host processes (pods
+//! without a container image) as that user. So a node with such an agent lists the users that it
+//! trusts, and may refuse the work of all others.
 
 use allot_bus_schemas::{Actor, Inventory, Refusal};
 

@@ -49,7 +49,8 @@ pub(crate) fn update(
         ));
     }
     let change = update.spec.clone().unwrap_or_default();
-    // Whether the update changed anything would tell the sender whether they guessed a value right.
+    // Only the creator may change environment variables. Anyone else could test a guess at a
+    // variable's value by seeing whether the update changed anything.
     if existing.creator != tx.actor && !change.environment_variables.is_empty() {
         return Err(only_its_creator(&existing));
     }
@@ -89,9 +90,10 @@ fn with_change(mut base: Value, change: &WorkloadSpec) -> Result<Box<WorkloadSpe
     tree::into_spec(base).map(Box::new)
 }
 
-/// Returns the part of a change that is for the leader, and removes from `change` what the workers
-/// must not get. As at submission, a change describes the leader. The workers share it, except that
-/// they keep a program or an image that differs from the leader's.
+/// Returns the part of a change that is for the leader (the first pod of a model that spans several
+/// nodes), and removes from `change` what the workers must not get. As at submission, a change
+/// describes the leader. The workers share it, except that they keep a program or an image that
+/// differs from the leader's.
 fn take_leaders_part(
     change: &mut WorkloadSpec,
     leader: &WorkloadSpec,
@@ -140,7 +142,7 @@ fn clear_superseded(spec: &mut WorkloadSpec, change: &WorkloadSpec) {
             old.metric_threshold_percentage = None;
         }
     }
-    // A new audience replaces the old one as a whole.
+    // A new audience (who may call the model) replaces the old one as a whole.
     if let (Some(old), Some(new)) = (&mut spec.serving_port, &change.serving_port)
         && *new != without_audience(new)
     {
@@ -153,7 +155,7 @@ fn without_audience(port: &ServingPort) -> ServingPort {
 }
 
 /// Replaces the specs of `existing` by those that the complete submission `submit` resolved to.
-/// `old` is the workload's current event, with its sealed values revealed.
+/// `old` is the workload's current event, with its secret values decrypted.
 pub(super) fn revise(
     tx: &mut Transaction,
     vault: &dyn Vault,
@@ -204,7 +206,7 @@ pub(super) fn revise(
 
 /// Builds the event for a change that leaves the pods as they are.
 fn with_same_pods(existing: &Workload, mut spec: Box<WorkloadSpec>) -> WorkloadSubmitted {
-    // The variables are unchanged, and must stay in their sealed form.
+    // The variables are unchanged, and must stay in their encrypted form.
     spec.environment_variables.clone_from(&existing.spec().environment_variables);
     WorkloadSubmitted {
         spec: Some(spec),

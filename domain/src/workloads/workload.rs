@@ -33,7 +33,8 @@ pub enum Stage {
     Held,
     /// The workload's pods have been given nodes.
     Placed,
-    /// The workload is a set, whose members come and go.
+    /// The workload is a set: a sweep, or an inference workload with replicas. Each of its runs or
+    /// replicas is a workload of its own, called a member.
     Supervising,
     Suspended,
     Completed,
@@ -81,7 +82,8 @@ pub struct Workload {
     pub last_attempt: u32,
 
     pub submitted_at: Time,
-    /// When the workload entered its current stage, and so, if it is waiting, when it began to.
+    /// When the workload entered its current stage. For a waiting workload, this is when the wait
+    /// began.
     pub waiting_since: Time,
     /// How long the workload waited before `waiting_since`.
     #[serde(rename = "waited")]
@@ -110,7 +112,7 @@ pub struct Workload {
     pub interrupted_at: Vec<Time>,
     pub last_failure: Option<Arc<Failure>>,
     pub last_eviction: Option<Arc<PastEviction>>,
-    /// When consolidation last restarted the workload on other nodes.
+    /// When the workload was last restarted on other nodes so that a larger one would fit.
     pub consolidated_at: Option<Time>,
     /// Set on a replica whose node was drained. It serves until its replacement is ready, or until
     /// this time.
@@ -145,7 +147,8 @@ pub struct PreemptionHistory {
     pub last: Option<(u64, Time)>,
     /// Whether it preempted others in order to start its latest attempt.
     pub for_this_attempt: bool,
-    /// How often it has been preempted itself in such an attempt.
+    /// How often the workload was itself preempted in an attempt that it started by preempting
+    /// others.
     pub losses: u32,
     pub last_loss_at: Time,
 }
@@ -178,7 +181,8 @@ impl Workload {
         Shape::of(&self.submitted)
     }
 
-    /// Returns the pools that it may run in, in order of preference. Some may have been deleted.
+    /// Returns the pools that the workload may run in, in order of preference. Some may have been
+    /// deleted.
     pub fn pools(&self) -> impl Iterator<Item = PoolId> {
         self.shape().pools()
     }
@@ -244,7 +248,8 @@ impl Workload {
             Stage::Placed if has_pod_in(Phase::Initializing) => Phase::Initializing,
             Stage::Placed if has_pod_in(Phase::Degraded) => Phase::Degraded,
             Stage::Placed => Phase::Running,
-            // `Stopped` promises that the GPUs are free.
+            // `Stopped` promises that the GPUs are free, so it is shown only once the pods have
+            // ended.
             Stage::Suspended if self.has_live_pods() => Phase::Running,
             Stage::Suspended => Phase::Stopped,
             Stage::Completed => Phase::Completed,
@@ -253,7 +258,8 @@ impl Workload {
         }
     }
 
-    /// Returns how many retries in a row have come quickly, if the running attempt ends at `now`.
+    /// Returns `quick_retries` for an attempt that ends at `now`: 0 if the attempt was long enough
+    /// to reset the count.
     pub(super) fn quick_retries_at(&self, now: Time) -> u32 {
         if now - self.placed_at < LONG_ATTEMPT_MS { self.quick_retries } else { 0 }
     }

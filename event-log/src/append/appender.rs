@@ -1,9 +1,10 @@
 //! Storing one commit exactly once, as a state machine without I/O.
 //!
-//! The commit is published with the expected last sequence, so the stream stores it only at its
-//! position. That fences a stale writer, provided that only one publish is in flight. If the
-//! position is taken, an earlier attempt of ours may be what took it, so the commit there is read
-//! and compared. Any other failure leaves the outcome unknown, and the publish is repeated.
+//! The log is a JetStream stream, and a commit's position is its sequence number there. The commit
+//! is published with the expected last sequence, so the stream stores it only at its position. That
+//! fences a stale writer, provided that only one publish is in flight. If the position is taken, an
+//! earlier attempt of ours may be what took it, so the commit there is read and compared. Any other
+//! failure leaves the outcome unknown, and the publish is repeated.
 //!
 //! No message id is sent for deduplication. On a replicated stream, the retry of a rejected id is
 //! acknowledged without being stored.
@@ -20,7 +21,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// A full bus needs an operator, so there is no hurry.
 const RETRY_DELAY_WHEN_FULL: Duration = Duration::from_millis(500);
 
-/// A server that is stopping or starting fails one attempt in the same ways as a full one.
+/// How many failures in a row show that the bus is full. One is not enough, because a server that
+/// is stopping or starting fails one attempt in the same ways as a full one.
 const FAILURES_THAT_SHOW_FULL: u32 = 2;
 
 /// What a writer asks of the stream.
@@ -45,7 +47,7 @@ pub enum StreamAnswer {
 
 #[derive(Clone, Debug)]
 pub struct Failure {
-    /// This is set if a full bus would fail in this way.
+    /// The symptom of a full bus that this failure matches, if any.
     pub sign: Option<Sign>,
     pub problem: String,
 }
@@ -75,7 +77,8 @@ pub enum Progress {
         delay: Duration,
     },
     Stored,
-    /// Another writer has the position, so all that ours decided since its last commit is void.
+    /// Another writer has the position, so everything that this writer decided since its last
+    /// commit is void.
     Fenced,
     Full(Full),
 }
@@ -83,10 +86,10 @@ pub enum Progress {
 pub struct Appender {
     position: u64,
     commit: Bytes,
-    /// This is set while the stream is being asked whether the last failure means that it is full.
+    /// The last failure's sign of a full bus, while the stream is being asked to confirm it.
     suspected: Option<Sign>,
     failures: u64,
-    /// This counts the latest failures in a row that looked like a full bus.
+    /// How many failures in a row have looked like a full bus.
     signs_of_full: u32,
     may_be_stored: bool,
     waits_for_space: bool,
@@ -119,6 +122,7 @@ impl Appender {
         &self.commit
     }
 
+    /// Takes the stream's answer to the last request, and returns what to do next.
     pub fn hear(&mut self, answer: StreamAnswer) -> Progress {
         if let Some(sign) = mem::take(&mut self.suspected) {
             return self.judge_suspicion(sign, &answer);
@@ -131,7 +135,7 @@ impl Appender {
             StreamAnswer::Commit(Some(found)) if found == self.commit => Progress::Stored,
             StreamAnswer::Commit(_) => Progress::Fenced,
             StreamAnswer::Failed(failure) => self.hear_failure(&failure),
-            // These answer nothing that was asked, so they leave the outcome unknown.
+            // These answers match no request that was sent, so they leave the outcome unknown.
             StreamAnswer::Info { .. } | StreamAnswer::Head(_) => self.retry(RETRY_DELAY),
         }
     }
@@ -152,13 +156,15 @@ impl Appender {
         self.retry(RETRY_DELAY)
     }
 
-    /// A sign counts only if the stream answers other requests, and still ends before our commit.
+    /// Decides whether the bus is full. A sign of a full bus counts only if the stream answers
+    /// other requests, and still ends before our commit.
     fn judge_suspicion(&mut self, sign: Sign, answer: &StreamAnswer) -> Progress {
         let replicas = match *answer {
             StreamAnswer::Info { head, replicas } if head + 1 == self.position => Some(replicas),
             _ => None,
         };
-        // Replicas are also silent while they elect a leader, or lack a majority.
+        // Silence counts only on a stream with one replica, because several replicas are also
+        // silent while they elect a leader or lack a majority.
         let replicas = replicas.filter(|replicas| sign != Sign::Silence || *replicas == 1);
         let Some(replicas) = replicas else {
             self.signs_of_full = 0;

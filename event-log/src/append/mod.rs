@@ -15,7 +15,7 @@ use crate::{HASH_HEADER, Log, RESTORING_HEADER, STREAM, SUBJECT, hash};
 /// An fsync takes milliseconds, so a stream that is silent for this long has lost the request.
 pub const ACK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Another writer has the position.
+/// Another writer has already stored a commit at this position in the log.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Fenced;
 
@@ -32,7 +32,7 @@ pub enum Provenance {
     Backup,
 }
 
-/// Stores a commit. It keeps trying for as long as the outcome is unknown, or the bus is full.
+/// Stores a commit. Keeps trying while the outcome is unknown or the bus is full.
 pub async fn append(log: &Log, position: u64, commit: &Bytes) -> Result<(), Fenced> {
     let appender = Appender::new(position, commit.clone()).waiting_for_space();
     log.store(appender, Provenance::Writer).await.map_err(|_| Fenced)

@@ -1,8 +1,8 @@
 //! The files that hold a backup's commits.
 //!
-//! Each file is named for the position of its first commit, and only the last file ever grows. A
-//! record is the commit's length as four big-endian bytes, its SHA-256, and its bytes as the log
-//! has them.
+//! Each file is named for the position (the number in the log) of its first commit, and only the
+//! last file ever grows. A file has one record for each commit. A record is the commit's length as
+//! four big-endian bytes, its SHA-256, and its bytes as the log has them.
 
 use std::{
     fs::File,
@@ -16,8 +16,8 @@ use anyhow::Context;
 use super::{private_file, sync_folder};
 use crate::Stored;
 
-/// A file takes no more commits once it is this large. It is also the most that an interrupted
-/// backup copies again.
+/// A file takes no more commits once it is this large. This is also the most that has to be copied
+/// again after a backup is interrupted.
 const MAX_FILE_BYTES: u64 = 64 * MIB as u64;
 
 /// A commit fits in one message of the bus, so a greater length means that the record is damaged.
@@ -42,6 +42,7 @@ impl Place {
 pub struct Reader {
     folder: PathBuf,
     file: Option<BufReader<File>>,
+    /// The position of the commit that was read last.
     position: u64,
     pub place: Place,
 }

@@ -1,6 +1,8 @@
-//! A backup's uploads. Each is one file, named `PROJECTID-SHA256`.
+//! A backup's uploads: the folders that users uploaded for their workloads to start in. Each upload
+//! is one file, named `PROJECTID-SHA256`.
 //!
-//! None is ever removed, because a restore may stop at an earlier position that needs it.
+//! No file is ever removed, because a restore may stop at an earlier commit whose workloads need
+//! it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -46,7 +48,7 @@ fn wanted(state: &State) -> BTreeMap<String, Wanted<'_>> {
 }
 
 impl Wanted<'_> {
-    fn is(&self, bytes: &[u8]) -> bool {
+    fn has_digest_of(&self, bytes: &[u8]) -> bool {
         hex::encode(hash(bytes)) == self.sha256
     }
 
@@ -71,13 +73,13 @@ fn read(folder: &Folder, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
 pub async fn save(folder: &Folder, stream: &Uploads, state: &State) -> anyhow::Result<Census> {
     let mut census = Census::default();
     for (name, upload) in wanted(state) {
-        if !read(folder, &name)?.is_some_and(|bytes| upload.is(&bytes)) {
+        if !read(folder, &name)?.is_some_and(|bytes| upload.has_digest_of(&bytes)) {
             let mut bytes = Vec::new();
             for part in 0..upload.parts {
                 let Some(more) = upload.part_in(stream, part).await? else { break };
                 bytes.extend(more);
             }
-            if !upload.is(&bytes) {
+            if !upload.has_digest_of(&bytes) {
                 census.absent.insert(name);
                 continue;
             }
@@ -92,13 +94,13 @@ pub async fn save(folder: &Folder, stream: &Uploads, state: &State) -> anyhow::R
 }
 
 /// Checks the uploads' digests. A missing one is an error only if `state` is at the backup's end,
-/// because uploads of earlier positions may have been deleted before the backup was taken.
+/// because the uploads that earlier commits used may have been deleted before the backup was taken.
 pub fn verify(folder: &Folder, state: &State) -> anyhow::Result<Census> {
     let mut census = Census::default();
     let manifest = &folder.manifest;
     for (name, upload) in wanted(state) {
         match read(folder, &name)? {
-            Some(bytes) if upload.is(&bytes) => census.present += 1,
+            Some(bytes) if upload.has_digest_of(&bytes) => census.present += 1,
             _ if state.head.position < manifest.position
                 || manifest.absent_uploads.contains(&name) =>
             {
@@ -116,7 +118,9 @@ pub fn verify(folder: &Folder, state: &State) -> anyhow::Result<Census> {
 
 pub async fn restore(folder: &Folder, stream: &Uploads, state: &State) -> anyhow::Result<()> {
     for (name, upload) in wanted(state) {
-        let Some(bytes) = read(folder, &name)?.filter(|bytes| upload.is(bytes)) else { continue };
+        let Some(bytes) = read(folder, &name)?.filter(|bytes| upload.has_digest_of(bytes)) else {
+            continue;
+        };
         // The sender may have used more parts than necessary. The workload says how many to read,
         // so empty parts make up the number.
         let parts = bytes.chunks(UPLOAD_PART_BYTES).chain(std::iter::repeat(&[][..]));

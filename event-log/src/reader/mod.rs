@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::{Damage, Log, Stored, stream::unreachable};
 
-/// This is the pause between attempts to open a consumer.
+/// The pause between attempts to open a consumer.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// While there is no consumer, the next commit is asked for at this interval.
@@ -24,13 +24,14 @@ const POLL_EVERY: Duration = Duration::from_millis(25);
 /// After this many consumers on damaged replicas, one is used anyway, since all may be damaged.
 const MAX_DAMAGED_CONSUMERS: usize = 8;
 
-/// This is how long to wait for a commit that is known to exist.
+/// How long to wait for a commit that is known to exist.
 const KNOWN_COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Reader {
     log: Log,
     sequencer: Sequencer,
     source: Source,
+    /// When to ask for the log's last position, if the consumer is still silent by then.
     checks_head_at: Instant,
 }
 

@@ -1,15 +1,18 @@
-//! Deciding what a consumer's deliveries and silences mean, as a state machine without I/O.
+//! Deciding what a JetStream consumer's deliveries and silences mean, as a state machine without
+//! I/O.
 //!
 //! A reader consumes the stream without acknowledgements, so a delivery is lost whenever the
-//! connection breaks. The sequencer accepts only the next position. After a gap it has a new
-//! consumer opened at that position. The gap is the log's fault only if the very first message of a
-//! consumer lies beyond it, because then the server itself has skipped the commit.
+//! connection breaks. The sequencer accepts only the commit at the next position in the log. After
+//! a gap it tells the reader to open a new consumer at that position. The gap is the log's fault
+//! only if a consumer's very first message lies beyond that position, because then the server
+//! itself has skipped the commit.
 
 use std::time::Duration;
 
 use crate::Stored;
 
-/// A consumer dies silently with its server, so after this much silence the head is checked.
+/// A consumer dies silently with its server, so after this much silence the reader asks for the
+/// log's last position.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Sequencer {
@@ -102,7 +105,8 @@ impl Sequencer {
         }
     }
 
-    /// A lone server's copy is the best there is, even if it is damaged.
+    /// Whether no other replica could have a better copy. With only one server that is true of any
+    /// copy, even if it is damaged.
     pub(super) fn is_best_copy(&self, stored: &Stored) -> bool {
         !self.is_replicated || stored.is_intact()
     }

@@ -176,7 +176,8 @@ async function createAsset(type) {
 }
 
 /**
- * Fetches an asset again by its name, because a list of assets has no values of variables.
+ * Fetches an asset again by its name, because a list of assets leaves out the values of environment
+ * variables.
  * @param {Bus.AssetView} listedAsset
  */
 async function fetchManifest({ type, name, scope }) {

@@ -1,4 +1,4 @@
-// The audit trail, newest first. The service does the filtering and the paging.
+// The audit trail, newest first. The projections service does the filtering and the paging.
 
 import { query } from "../bus.js";
 import { h, withValue } from "../dom.js";

@@ -18,7 +18,7 @@ const MAX_NAMED_NODES = 120;
 /** A group with more nodes than this gets a wide card. */
 const MAX_NODES_IN_NARROW_GROUP = 48;
 
-/** This stands for all the projects whose names the user may not see. */
+/** The label for all the projects whose names the user may not see. */
 const HIDDEN_PROJECTS = "other projects";
 
 /** @returns {Promise<Page>} */
@@ -93,7 +93,7 @@ function searchableText(node) {
 
 /**
  * Returns colours in which every project but the highlighted one is grey.
- * @param {string} highlightedProject It is empty if no project is highlighted.
+ * @param {string} highlightedProject Empty if no project is highlighted.
  * @param {ColourOf} colourOf
  * @returns {ColourOf}
  */

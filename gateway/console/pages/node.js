@@ -123,7 +123,7 @@ function gpuTable(node, usages, colourOf) {
     },
     {
       label: "Held by",
-      // A GPU without holders shows this value, which says why it is withheld.
+      // A GPU without holders shows this value, which says why it is withheld from workloads.
       value: (gpu) => gpu.withheld?.message ?? "",
       render: (gpu) => (gpu.holders.length > 0 ? gpu.holders.map(holderLine) : null),
     },

@@ -1,7 +1,8 @@
 // The card on a workload's page that follows a pod's output.
 //
 // The first load of the page reads the last lines of the output, and each later load appends what
-// has been written since. The text is kept here between loads, for one run of one pod.
+// has been written since. The text is kept here between loads, for one run (one attempt of one
+// pod).
 
 import { query } from "../bus.js";
 import { h } from "../dom.js";
@@ -16,7 +17,7 @@ const MAX_PODS_LISTED = 1000;
 // biome-ignore lint/suspicious/noControlCharactersInRegex: A terminal's escapes start with ESC.
 const TERMINAL_ESCAPE = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
-/** This matches the part of a line that a carriage return makes a terminal overwrite. */
+/** Matches the part of a line that a carriage return makes a terminal overwrite. */
 const OVERWRITTEN_TEXT = /^[^\n]*\r(?=[^\n])/gm;
 
 /**

@@ -54,9 +54,9 @@ export async function overviewPage() {
     gettingStartedCard(totals.pods),
   ]);
 
-  // A series adds up its objects, and a sum of utilizations means nothing.
+  // A series adds up the charted projects, and a sum of utilizations means nothing.
   const hasUtilization = chartedIds.length === 1;
-  // The log holds no samples, so a past moment takes the means of the chart's last time step.
+  // The log holds no measurements, so a past moment takes the means of the chart's last time step.
   const pastSamples = view.at && hasUtilization ? series.points.at(-1) : {};
 
   const isPartial = usages.length > chartedIds.length;

@@ -35,7 +35,7 @@ import { queueActions, showNewDepartmentForm, showNewProjectForm } from "./quota
 /** @type {Bus.Standing} */
 const EMPTY_STANDING = { quota: 0, limit: null, fairShare: 0, held: 0, waiting: 0 };
 
-/** The bars reach this much further than the largest amount, which leaves space for demand. */
+/** A bar's full length is the largest amount times this, which leaves space for what is waiting. */
 const BAR_HEADROOM_FACTOR = 1.25;
 
 /** The label of each part of a bar, by its CSS class. */

@@ -197,7 +197,8 @@ async function showCreateForm(kind) {
  * @param {Bus.SubjectView} subject
  */
 function showEditForm(kind, { name, description, uid, gid }) {
-  // An empty field would leave its id unchanged rather than clear it, so a set id is required.
+  // An empty field would leave the UID or GID unchanged rather than clear it, so the field is
+  // required once it has a value.
   /** @type {Field[]} */
   const fields = [
     { name: "description", label: "Description", value: description },

@@ -27,7 +27,8 @@ import { fieldText, getPath } from "./submit-spec.js";
 const FULL_WIDTH_PATHS = ["image", "command", "args"];
 
 /**
- * Returns a policy's settings for a field of the main spec, leaving out those for a companion.
+ * Returns a policy's settings for a field of the main spec, leaving out those for the separate spec
+ * of a master or a leader.
  * @param {Bus.PolicyView | undefined} policy
  * @param {string} path
  */
@@ -94,8 +95,9 @@ function widthClass({ path, type }) {
  * @param {FieldContext} context
  */
 function initialText({ path, type }, { originalSpec, hasTemplate, templateSpec, previewSpec }) {
-  // The preview shows what any template results in, even a built-in one. It does not serve for
-  // pairs, because it has no values of variables and it includes the policy's labels.
+  // The preview shows what any template results in, even a built-in one. It cannot be used for the
+  // variables and labels (type `pairs`), because it leaves out the variables' values and includes
+  // the policy's labels.
   const usesPreview = hasTemplate && type !== "pairs";
   const specFromTemplate = usesPreview ? (previewSpec ?? templateSpec) : templateSpec;
   return fieldText(originalSpec, path) || fieldText(specFromTemplate, path);

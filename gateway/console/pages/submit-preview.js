@@ -8,7 +8,7 @@ import { independentPaths, SPEC_FIELDS } from "./submit-spec.js";
 /** @import {Draft} from "./submit.js" */
 
 /**
- * The outcome of a dry run. It has neither field while the form has nothing to run.
+ * The outcome of a dry run. Both properties are unset while the form has nothing to run.
  * @typedef {object} DryRun
  * @property {Bus.Preview} [preview]
  * @property {unknown} [error]

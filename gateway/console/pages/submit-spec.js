@@ -99,7 +99,7 @@ export function getPath(spec, path) {
 
 /**
  * @param {any} spec
- * @param {string} path It has one or two parts.
+ * @param {string} path A dotted path of one or two parts.
  * @param {unknown} value
  */
 function setPath(spec, path, value) {

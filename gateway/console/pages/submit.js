@@ -162,8 +162,9 @@ async function copyIntoDraft(project, name) {
 }
 
 /**
- * Only a workload's creator is shown the values of its variables. Anyone else gets them sealed, so
- * this turns them into empty variables for the user to fill in.
+ * Only a workload's creator is shown the values of its variables. Anyone else gets them marked
+ * `sealed`, without a readable value, so this turns them into empty variables for the user to fill
+ * in.
  * @param {Bus.WorkloadSpec | null} spec
  * @returns {Bus.WorkloadSpec | undefined}
  */

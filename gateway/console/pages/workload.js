@@ -93,8 +93,9 @@ function absentWorkloadPage(project, events) {
 }
 
 /**
- * Tells a workload's events from those of other workloads that had its name. The members of a set
- * have ids of their own, so a set takes every event since its submission.
+ * Tells a workload's events from those of other workloads that had its name. A workload with
+ * members, such as a sweep, takes every event since its submission, because its members have ids of
+ * their own.
  * @param {Bus.WorkloadView} workload
  * @param {Bus.HistoryEntry} event
  */

@@ -2,7 +2,7 @@
 
 const FIRST_HUE_DEGREES = 255;
 
-/** This is the golden angle, which keeps the hues of neighbouring projects far apart. */
+/** The golden angle, which keeps the hues of neighbouring projects far apart. */
 const HUE_STEP_DEGREES = 137.5;
 
 const LIGHTNESSES = [0.62, 0.72, 0.66, 0.78];

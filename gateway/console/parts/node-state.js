@@ -7,7 +7,7 @@ import { sum } from "../numbers.js";
 
 /** @import {ColourOf} from "./colours.js" */
 
-/** This stands for a holder of a GPU whose name the user may not see. */
+/** The label for a holder of a GPU whose name the user may not see. */
 export const HIDDEN_WORKLOAD = "another project's workload";
 
 /** @param {Bus.NodeView} node */

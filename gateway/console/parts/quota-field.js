@@ -21,7 +21,7 @@ import { showError, showNotesOrClose } from "./dialog.js";
 
 const UNLIMITED_LABEL = "unlimited";
 
-/** A command writes an unlimited amount like this. */
+/** The value that means "unlimited" in a command. */
 const UNLIMITED_AMOUNT = "-1";
 
 /** @param {Queue} queue */
@@ -39,8 +39,8 @@ function defaultsToSum({ queue, field }) {
 }
 
 /**
- * Returns a department to the sum of its projects' quotas. `updateQuota` cannot remove a value, so
- * this replaces the whole department.
+ * Resets a department's quota to the sum of its projects' quotas. `updateQuota` cannot remove a
+ * value, so this replaces the whole department.
  * @param {QuotaSetting} setting
  */
 function clearDepartmentQuota({ queue, pool, resource }) {

@@ -1,7 +1,8 @@
 // The time slider, which shows any page as it was in the past.
 //
-// It runs over the positions in the log rather than over time, so that quiet nights take no space
-// and every change can be reached. Moving it only sets the URL parameter `at`.
+// It runs over the positions in the log (the numbers of its commits) rather than over time, so that
+// quiet nights take no space and every change can be reached. Moving it only sets the URL parameter
+// `at`.
 
 import { query, queryAccount } from "../bus.js";
 import { h, onFinishedEdit, withValue } from "../dom.js";

@@ -127,7 +127,8 @@ async fn list(call: Call) -> Outcome<Vec<AccessRule>> {
 async fn list_callers_rules(call: Call) -> Outcome<Vec<AccessRule>> {
     let answer = call.ask(NO_CLUSTER, question::Kind::Identity(GetIdentity {})).await?;
     let identity = answer.identity.unwrap_or_default();
-    // An identity has only the present rules, so those of a past moment must be listed.
+    // The answer to `GetIdentity` has only the present rules, so those of a past moment must be
+    // listed.
     let views = if call.at.is_some() {
         let list = List { subject: identity.name, ..list_of(EntityType::AccessRule) };
         call.list(NO_CLUSTER, list).await?.access_rules

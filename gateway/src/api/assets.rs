@@ -67,13 +67,13 @@ const LIST_PARAMETERS: [&str; 5] = ["name", "scope", "clusterId", "departmentId"
 #[serde(deny_unknown_fields)]
 struct NewAsset {
     meta: NewAssetMeta,
-    /// It has the fields of the matching part of `Spec`. An environment has those of `security` at
+    /// The fields of the matching part of `Spec`. An environment has those of `security` at
     /// its top level.
     #[serde(rename = "spec")]
     _spec: Unread,
 }
 
-/// The scope is only for a new asset.
+/// An asset's name and place. Give `scope` only when creating an asset, not when replacing one.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct NewAssetMeta {

@@ -46,7 +46,7 @@ struct AuditRecord {
     subject_type: &'static str,
     source_ip: Option<String>,
     action: &'static str,
-    /// This and `url` are set only for a sign-in.
+    /// `http_method` and `url` are set only for a sign-in.
     http_method: Option<String>,
     url: Option<String>,
     entity_type: &'static str,
@@ -151,7 +151,7 @@ async fn search(call: &Call, mut needed: Option<usize>) -> Outcome<Matches> {
     let listing = &call.listing;
     listing.check_fields(&fields_of::<AuditRecord>())?;
 
-    // In any other order than the log's, the first records are known only once all have been read.
+    // In any order other than the log's, the first records are known only once all have been read.
     let is_in_log_order = !listing.descending
         && matches!(listing.sort_by.as_deref(), None | Some("timestamp" | "id"));
     if !is_in_log_order {
@@ -187,12 +187,13 @@ async fn history_query(call: &Call) -> Outcome<History> {
     let start = required_time(call, "start")?;
     let mut end = required_time(call, "end")?;
     if call.at.is_some() {
-        // `at` may be a position in the log. Any answer as of that position tells its time, and
-        // every caller may list access keys.
+        // `at` may be a position in the log. Any answer as of that position carries the position's
+        // time. Access keys are listed for that purpose only, because every caller may list them.
         end = end.min(call.list_in_account(EntityType::AccessKey).await?.time);
     }
-    // An empty text, or an unspecified word, does not filter. So a word that is not known leaves
-    // the filter to be applied here, where it matches nothing.
+    // In the query, an empty string or an enum's `Unspecified` value does not filter. An unknown
+    // enum name becomes `Unspecified`, so only the gateway applies that filter, and nothing matches
+    // it.
     let required = |field| call.listing.required_value(field).unwrap_or_default();
     Ok(History {
         since: Some(moment::Kind::Time(start).into()),

@@ -55,7 +55,7 @@ pub struct Described {
     pub answer: Answer,
 }
 
-// This stands for a part of a body that the route reads by itself, from `Call::body`.
+// A placeholder for a part of a body that the route reads by itself, from `Call::body`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(transparent)]
 #[schemars(inline)]
@@ -87,7 +87,7 @@ pub fn id_text(id: Option<u64>) -> Option<String> {
     id.map(|id| id.to_string())
 }
 
-/// Reads a position in the log, or else a time.
+/// Reads a position in the log (a commit's number), or else a time.
 fn read_moment(text: &str) -> Outcome<Moment> {
     let kind = match text.parse() {
         Ok(position) => moment::Kind::Position(position),

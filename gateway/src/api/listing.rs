@@ -44,7 +44,7 @@ const OPERATORS: [(&str, Operator); 8] = [
 #[derive(Clone)]
 pub struct Listing {
     filters: Vec<Filter>,
-    /// In lower case. It is empty if there is nothing to search for.
+    /// The text to search for, in lower case. It is empty if there is nothing to search for.
     search: String,
     pub offset: usize,
     pub limit: Option<usize>,
@@ -150,8 +150,8 @@ impl Listing {
 
     /// Sorts the items and makes the reply, which has one page of them under `key`.
     ///
-    /// Without a key the reply is a bare array. That cannot say that there is a further page, so it
-    /// has no default limit.
+    /// Without a key the reply is a bare array. An array cannot say that there is a further page,
+    /// so it has no default limit.
     pub fn page(&self, key: Option<&str>, items: Vec<Value>) -> Value {
         let total = items.len();
         let limit = self.limit.unwrap_or(if key.is_some() { DEFAULT_LIMIT } else { usize::MAX });
@@ -228,8 +228,8 @@ impl Filter {
         Err(Refusal::invalid(message).within("filterBy"))
     }
 
-    /// A field can have several values, if it is or is in a list. The filter then holds if any of
-    /// them matches, and a negated filter holds if none does.
+    /// A field can have several values, if it is a list or lies inside one. The filter then holds
+    /// if any of them matches, and a negated filter holds if none does.
     fn holds(&self, item: &Value) -> bool {
         let wanted = self.value.to_lowercase();
         let is_match = |value: &Value| {

@@ -1,7 +1,7 @@
 //! `/metrics`, for Prometheus.
 //!
-//! A scrape has the readings of the services and of this gateway, and the state of the clusters as
-//! far as the caller may see it.
+//! A scrape has the metrics (called readings) of the services and of this gateway, and the state of
+//! the clusters as far as the caller may see it.
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -103,7 +103,8 @@ impl Meters {
 pub fn add_routes(table: &mut Table) {
     let handler = Handler::Authenticated(Box::new(|call| scrape(call).boxed()));
     let route = table.raw(Method::GET, "/metrics", "Read the metrics, for Prometheus", handler);
-    // Unlike the other routes, this one is not beneath `/api/v1`, and has no past to ask about.
+    // Unlike the other routes, this one is not beneath `/api/v1`, and does not take the `at`
+    // parameter.
     route.path = "/metrics".into();
     route.parameters.clear();
     route.reply = Some(Content::text("application/openmetrics-text"));
@@ -148,8 +149,8 @@ fn empty_if_forbidden(answers: Outcome<Vec<ClusterAnswer>>) -> Outcome<Vec<Clust
     }
 }
 
-/// Labels a service's readings with its name, and adds `service_up`. Readings that have no name
-/// stay as they are.
+/// Labels a service's readings with its name, and adds `service_up`. A group of readings without a
+/// service's name is returned unchanged.
 fn service_readings(mut service: Readings) -> Vec<Reading> {
     if !service.name.is_empty() {
         let labels = [("kind", service.kind().word())];

@@ -1,8 +1,8 @@
 //! The REST API, which has the paths and the bodies of Run:ai's.
 //!
-//! Each subject's module adds its routes to one `Table`, from which both the router and the OpenAPI
-//! document are made. A route only translates. Its queries and commands go over the bus in the
-//! caller's name, and the services there authorize them.
+//! The module for each kind of object adds its routes to one `Table`, from which both the router
+//! and the OpenAPI document are made. A route only translates. Its queries and commands go over the
+//! bus in the caller's name, and the services there authorize them.
 
 mod access_rules;
 mod assets;

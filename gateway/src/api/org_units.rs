@@ -36,8 +36,8 @@ struct OrgUnit {
     allocated_gpus: f64,
     /// The value to send as `expectedVersion`.
     version: u64,
-    /// Only in the reply to a change. It names quotas that promise too much, and limits that are
-    /// below what is held.
+    /// Only in the reply to a change. The warnings name quotas that promise too much, and limits
+    /// that are below what is already allocated.
     warnings: Vec<String>,
 }
 
@@ -47,7 +47,8 @@ struct Unit {
     cluster_id: u64,
     department_id: Option<u64>,
     version: u64,
-    /// The action that would apply the unit again as it is. A department has only some fields.
+    /// The action that would apply the unit again as it is. A department uses only some of a
+    /// project's fields.
     settings: ApplyProject,
     queues: Vec<QueueView>,
 }

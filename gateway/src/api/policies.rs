@@ -185,7 +185,8 @@ async fn set(call: Call, kind: WorkloadKind, new: NewPolicy, mode: UpdateMode) -
     };
     let scope = call.resolve_scope(meta.scope, ids).await?;
 
-    // Replacing a policy is the same as merging into an empty one, of any version.
+    // Replacing a policy is the same as merging into an empty one, and needs no check of the stored
+    // policy's version.
     let mut old = PolicyView::default();
     let mut read_version = None;
     if mode == UpdateMode::Merge {

@@ -107,7 +107,8 @@ async fn update(call: Call, fields: PoolFields, mode: UpdateMode) -> Outcome<Nod
         new.swap = None;
     }
     apply_fields(&call, fields, &mut new).await?;
-    // A reply spells out the default strategy, so sending that back must not count as a change.
+    // A reply spells out the default strategy, so a client that sends the reply back unchanged must
+    // not cause a change.
     if Placement::of(&new) == Placement::of(&old) {
         new.placement = old.placement;
     }

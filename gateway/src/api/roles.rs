@@ -13,7 +13,8 @@ use super::{
 };
 
 /// Run:ai gives every role an id, but Allot's predefined roles have none. So in this API a
-/// predefined role's id is its number in `PredefinedRole`, and a custom role's is its id plus this.
+/// predefined role's id is its number in `PredefinedRole`, and a custom role's is its id on the bus
+/// plus this offset.
 const CUSTOM_ROLE_ID_OFFSET: u64 = 1_000;
 
 #[derive(Serialize, JsonSchema)]

@@ -1,4 +1,5 @@
-//! Looks up scopes. Run:ai identifies a scope by its type and an id, where the bus has names.
+//! Looks up scopes. Run:ai identifies a scope by its type and an id, whereas Allot's queries and
+//! commands use names.
 
 use allot_bus_schemas::{EntityType, Lineage, Location, Refusal};
 use allot_compat_runai::access::{ScopeId, ScopeType};
@@ -19,7 +20,8 @@ pub struct ScopeIds<'a> {
 }
 
 impl ScopeIds<'_> {
-    /// Returns the field of the first specified id that differs from the lineage's, if any does.
+    /// Returns the field of the first specified id that differs from the one in `lineage`, which
+    /// holds the ids of an object's cluster, department and project.
     fn first_mismatch(self, lineage: Option<Lineage>) -> Option<&'static str> {
         let lineage = lineage.unwrap_or_default();
         for (field, specified, actual) in [
@@ -71,7 +73,8 @@ impl Call {
         };
         let location = self.locate_scope(scope_type, field, id).await?;
 
-        // If such an id were ignored, the scope could be wider than the caller meant.
+        // If an id that does not match the scope were ignored, the scope could be wider than the
+        // caller meant.
         if let Some(field) = ids.first_mismatch(location.lineage) {
             let scope = &location.scope;
             let message =

@@ -1,4 +1,4 @@
-//! Serves the table's routes.
+//! Serves the REST API's routes, which a [`Table`] lists.
 //!
 //! A request's token is checked first, then the rate limits, the query and the size of the body.
 //! Only then does its handler run. A refusal at any step becomes a JSON [`Error`].
@@ -43,7 +43,7 @@ use crate::{
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_QUERY_BYTES: usize = 8 * KIB;
 
-/// How often a change is tried when other changes keep coming in between. One of the competing
+/// How many times a change is tried when other changes keep coming in between. One of the competing
 /// requests wins each round, so this many simultaneous requests for one object all succeed.
 const MAX_ATTEMPTS: usize = 64;
 

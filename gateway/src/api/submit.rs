@@ -31,7 +31,7 @@ pub struct NewWorkload<S> {
     cluster_id: Option<String>,
     template_id: Option<String>,
     spec: Option<S>,
-    /// This and `masterSpecSameAsWorker` are only for a distributed workload.
+    /// `masterSpec` and `masterSpecSameAsWorker` are only for a distributed workload.
     master_spec: Option<Spec>,
     master_spec_same_as_worker: Option<bool>,
 }
@@ -89,7 +89,7 @@ struct Metadata {
 #[derive(Default, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Submitted {
-    /// Unset after a dry run, as the phases are too.
+    /// Unset after a dry run, as are `desiredPhase` and `actualPhase`.
     workload_id: Option<String>,
     name: String,
     project_id: Option<String>,
@@ -112,7 +112,7 @@ struct Target {
     name_is_prefix: bool,
 }
 
-/// The words with which a body can override how a spec is scheduled.
+/// The fields with which a body can override how a spec is scheduled.
 struct SchedulingOverrides {
     priority: Option<String>,
     category: Option<String>,
@@ -227,7 +227,8 @@ async fn send(call: &Call, mut submit: SubmitWorkload, target: Target) -> Outcom
 }
 
 impl<S> NewWorkload<S> {
-    /// Completes a submission that has its kind and its spec with the other fields, and sends it.
+    /// Copies the body's remaining fields into `submit`, which already has its kind and its spec,
+    /// and sends it.
     async fn send(self, call: &Call, mut submit: SubmitWorkload) -> Outcome<Submitted> {
         if let Some(id) = &self.template_id {
             submit.template = call.locate_field(EntityType::Template, "templateId", id).await?.name;

@@ -2,8 +2,8 @@
 //!
 //! `aide` and `utoipa` describe routes that are written one by one. This table also serves them. A
 //! route's declared query parameters are both what the OpenAPI document shows and all that the
-//! route accepts, so a misspelled one is refused. And one call to [`Table::list`] generates a
-//! list's route and its count's, with their filtering, sorting and paging.
+//! route accepts, so a misspelled one is refused. And one call to [`Table::list`] generates both a
+//! list's route and the route that counts its items, with their filtering, sorting and paging.
 
 use std::{any::TypeId, sync::Arc};
 

@@ -133,7 +133,7 @@ struct Sample {
 
 #[derive(Clone, Default)]
 struct FacetValue {
-    /// An id, or the name again if the facet goes by names.
+    /// An id, or the name again if the facet has no ids.
     value: String,
     name: String,
 }

@@ -12,8 +12,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 const MAX_CONCURRENT_REQUESTS: usize = 256;
 const MAX_REQUESTS_PER_LOGIN_PER_SECOND: u32 = 100;
 
-/// This bounds the gateway's memory. A list is held whole while it is filtered and sorted, and
-/// hashing a password takes 19 MiB.
+/// A heavy request is one that needs much memory, so this limit bounds the gateway's memory. A list
+/// is held whole while it is filtered and sorted, and hashing a password takes 19 MiB.
 const MAX_CONCURRENT_HEAVY_REQUESTS: usize = 4;
 
 pub struct Throttle {
@@ -45,7 +45,8 @@ impl Default for Throttle {
 }
 
 impl Throttle {
-    /// Admits a request, which must hold the permit until it is answered. This never waits.
+    /// Admits a request, which must hold the permit until it is answered. `login` is the public key
+    /// that identifies the caller's sign-in. This never waits.
     pub fn admit(&self, login: &str) -> Result<SemaphorePermit<'_>, Refusal> {
         self.count_request(login, Instant::now())?;
         self.requests

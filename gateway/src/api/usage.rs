@@ -254,7 +254,7 @@ fn pod_index(call: &Call) -> Outcome<Option<u32>> {
 }
 
 fn period(call: &Call) -> Outcome<Period> {
-    // A missing time is refused as an empty one is.
+    // A missing time is parsed as an empty string, which is refused.
     let time = |name| {
         parse_time(call.parameter(name).unwrap_or_default()).map_err(|refusal| refusal.within(name))
     };

@@ -86,7 +86,8 @@ fn add_routes_for(table: &mut Table, segment: &str, kind: WorkloadKind) {
     }
 }
 
-/// Finds the workload whose id is in the path. One of another kind than `kind` is not found.
+/// Finds the workload whose id is in the path. If `kind` is given, a workload of any other kind
+/// counts as not found.
 async fn find_of_kind(call: &Call, kind: Option<WorkloadKind>) -> Outcome<WorkloadView> {
     let view = find_workload(call, call.id).await?;
     if kind.is_some_and(|kind| view.kind() != kind) {

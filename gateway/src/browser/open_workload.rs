@@ -2,7 +2,8 @@
 //!
 //! The session's cookie is sent only to the gateway's own host. So when a browser comes to a
 //! workload's host without that host's cookie, the proxy redirects it to [`OPEN_WORKLOAD_PATH`].
-//! From there it is sent back with a ticket, after signing in if it has to.
+//! From there it is sent back with a ticket (a short-lived signed text that is exchanged for that
+//! cookie), after signing in if it has to.
 
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ use crate::{Gateway, origin::RequestOrigin};
 
 pub const OPEN_WORKLOAD_PATH: &str = "/visit";
 
-/// This cookie holds the workload's URL, in hexadecimal, while the browser signs in.
+/// The cookie that holds the workload's URL, in hexadecimal, while the browser signs in.
 const DESTINATION_COOKIE: &str = "allot-wanted";
 const DESTINATION_COOKIE_MAX_AGE: Duration = Duration::minutes(15);
 

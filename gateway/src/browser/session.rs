@@ -1,8 +1,9 @@
 //! A browser's session.
 //!
-//! Signing in makes a new key, and the cluster records it as a login of that user. The key's seed
-//! goes into a cookie. The gateway stores no session, so any gateway can serve the browser, and the
-//! session ends when the cluster ends the login.
+//! Signing in makes a new key, and the cluster records its public half as a login, which stands for
+//! that user on the bus. The key's seed (its private half) goes into a cookie. The gateway stores
+//! no session, so any gateway can serve the browser, and the session ends when the cluster ends the
+//! login.
 
 use std::sync::Arc;
 

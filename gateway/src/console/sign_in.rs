@@ -74,7 +74,8 @@ pub async fn redirect_to_front_page() -> Redirect {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct LinkQuery {
-    /// The seed of a login that was made for this link.
+    /// The seed (private key) of a login that was made for this link. A login is a key that stands
+    /// for a user on the bus.
     key: String,
 }
 
@@ -95,7 +96,7 @@ pub async fn with_link(
 }
 
 /// Returns the seed of a new login for the browser. One command creates that login and ends the
-/// link's, so the link cannot work twice.
+/// link's login, so the link cannot work twice.
 async fn redeem_link(
     gateway: &Gateway,
     origin: Origin,

@@ -1,7 +1,8 @@
 //! Detects when a connection is idle, which means that it has no open request.
 //!
-//! A request is open from when its whole head has arrived until its response has been sent. A
-//! client that sends only part of a head is therefore idle, and cannot keep its connection.
+//! A request is open from when its whole head (the request line and headers) has arrived until its
+//! response has been sent. A client that sends only part of a head is therefore idle, and cannot
+//! keep its connection.
 
 use std::{
     pin::Pin,

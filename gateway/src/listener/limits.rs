@@ -1,7 +1,8 @@
 //! Limits the number of connections, in total and from each client.
 //!
 //! A connection counts towards the total as soon as it is accepted. It is charged to its client
-//! later, because behind a load balancer the client's address is the first thing that is read.
+//! later, because behind a load balancer the client's address is known only once the PROXY header
+//! has been read.
 
 use std::{
     collections::HashMap,
@@ -32,7 +33,7 @@ const IPV6_CLIENT_MASK: u128 = u128::MAX << 64;
 pub struct Limits {
     permits: Arc<Semaphore>,
     max_per_client: usize,
-    /// These carry many clients' connections, so only the total limits them.
+    /// Trusted proxies carry many clients' connections, so only the total limits them.
     trusted_proxies: Vec<IpNet>,
     count_by_client: Mutex<HashMap<IpAddr, usize>>,
 }

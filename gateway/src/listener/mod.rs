@@ -47,7 +47,7 @@ use crate::certificates::Expiries;
 
 const LISTEN_BACKLOG: u32 = 1_024;
 
-/// This applies to a load balancer's header, and then separately to the TLS handshake.
+/// The time allowed for a load balancer's PROXY header, and then separately to the TLS handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Accepting fails at once while the process is out of file descriptors, so the loop would spin

@@ -43,7 +43,8 @@ pub struct AccessCache {
 struct CacheKey {
     cluster: String,
     visit: Visit,
-    /// The token, or the cookie's claim. It is empty for an anonymous client.
+    /// The token, or the login and expiry that the cookie states. It is empty for an anonymous
+    /// client.
     credential: String,
 }
 
@@ -62,6 +63,7 @@ enum Verdict {
 /// One request's permission to reach a workload. The access is checked again and again for as long
 /// as this, or a future from [`Self::revoked`], exists.
 pub struct Admission {
+    /// The workload and the port.
     pub site: Site,
     verdict: watch::Receiver<Verdict>,
     /// When the token or the cookie expires.
@@ -187,7 +189,8 @@ impl Gateway {
         Ok(())
     }
 
-    /// Returns the login that a credential proves, which is empty for an anonymous client.
+    /// Returns the login (the user's public key on the bus) that a credential proves, which is
+    /// empty for an anonymous client.
     async fn verified_login(&self, credential: Credential) -> Result<String, Refusal> {
         match credential {
             Credential::Anonymous => Ok(String::new()),

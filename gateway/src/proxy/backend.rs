@@ -1,4 +1,5 @@
-//! The tunnel to one pod, and the HTTP connections inside it.
+//! The tunnel to one pod (a multiplexed connection to its node), and the HTTP connections inside
+//! it.
 //!
 //! The tunnel is opened for the first request, and again if it has closed. Each connection is one
 //! of its streams and carries one request at a time. That holds for HTTP/2 too, so that a request
@@ -29,16 +30,16 @@ use crate::lock;
 /// A pod that could not be reached gets no requests for this long.
 pub const FAILURE_BACKOFF: Duration = Duration::from_millis(250);
 
-/// This is shorter than servers' keep-alive timeouts. Otherwise a request could be sent just as the
-/// server closes its connection.
+/// How long an idle connection is kept. It is shorter than servers' keep-alive timeouts. Otherwise
+/// a request could be sent just as the server closes its connection.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 pub struct Backend {
     pub run: PodRun,
-    /// Zero stands for the serving port.
+    /// The pod's port. Zero stands for an inference workload's serving port.
     port: u32,
     protocol: Protocol,
-    /// This stays locked while the tunnel is being opened, so concurrent requests share one.
+    /// The lock is held while the tunnel is being opened, so concurrent requests share one tunnel.
     tunnel: tokio::sync::Mutex<Option<Tunnel>>,
     /// The most recently used connection is last.
     idle_connections: Mutex<Vec<IdleConnection>>,
@@ -145,7 +146,7 @@ impl Backend {
 
     pub async fn connect(&self, client: &Client) -> Result<Connection, Refusal> {
         let tunnel = self.get_or_open_tunnel(client).await?;
-        // The tunnel's terms have the port's real number, which `self.port` may not be.
+        // `self.port` may be zero, so the port's real number is taken from the tunnel's terms.
         let port = tunnel.terms.passage.as_ref().and_then(|passage| passage.ports.first());
         let open = Open { port: port.copied().unwrap_or_default(), ..Open::default() };
         let stream = tunnel.open(&open).await?;

@@ -28,7 +28,7 @@ impl Credential {
     }
 
     /// Returns a text that is equal only for equal credentials. For a token it is the whole token,
-    /// so that a forged one cannot share the verdict on a real one for the same login.
+    /// so that a forged one cannot reuse the cached access check of a real token for the same user.
     pub fn cache_key(&self) -> String {
         match self {
             Self::Anonymous => String::new(),

@@ -45,10 +45,11 @@ use super::{
 };
 use crate::{Gateway, responses};
 
-/// How long a request waits for a new pool's first route.
+/// How long a request waits for a workload's first route, which lists its ready pods.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The head of a pod's response, with the connection and the lease that its body still needs.
+/// The head of a pod's response, with the connection and the lease that its body still needs. The
+/// lease counts the request as open at its pod.
 struct Exchange {
     response: http::Response<Incoming>,
     connection: Connection,
@@ -167,7 +168,7 @@ async fn send_with_retries(
                     lease.backend.back_off();
                     continue;
                 }
-                // An exposed port has only one pod, and nothing says when that will listen.
+                // An exposed port has only one pod, and nothing says when it will listen.
                 Err(refusal) => return Err(Failure::bad_gateway(refusal.to_string())),
             },
         };

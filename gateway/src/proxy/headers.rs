@@ -26,7 +26,7 @@ const HOP_BY_HOP_HEADERS: [&str; 8] = [
     "te",
 ];
 
-/// A workload may believe that these come from a proxy, so a client's are removed.
+/// A workload may believe that these come from a proxy, so any that a client sent are removed.
 const FORWARDING_HEADERS: [&str; 6] = [
     "forwarded",
     "x-real-ip",
@@ -210,8 +210,8 @@ fn remove_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// An upgrade to `h2c` is removed all the same. It would carry further HTTP requests, whose headers
-/// the proxy could not rewrite.
+/// Removes the hop-by-hop headers, but keeps an upgrade unless it is to `h2c`. Such a connection
+/// would carry further HTTP requests, whose headers the proxy could not rewrite.
 fn remove_hop_by_hop_except_upgrade(headers: &mut HeaderMap) {
     let upgrade = headers.get(header::UPGRADE).cloned();
     remove_hop_by_hop(headers);

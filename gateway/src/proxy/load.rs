@@ -1,5 +1,6 @@
-//! Counts each pool's requests, and reports the load on serving ports. The autoscaler acts on these
-//! reports, and users see them as a workload's traffic.
+//! Counts the requests of each pool (the pods behind one port of one workload), and reports the
+//! load on inference workloads' serving ports. The autoscaler acts on these reports, and users see
+//! them as a workload's traffic.
 
 use std::{mem, sync::Arc, time::Duration};
 

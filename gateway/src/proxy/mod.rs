@@ -4,9 +4,9 @@
 //!
 //! 1. [`target`] reads which workload it is for. Any other request goes to the gateway's routes.
 //! 2. [`credential`] takes its bearer token, or the cookie that [`tickets`] gave the browser.
-//! 3. [`access`] asks the projections service whether that login may reach the workload.
+//! 3. [`access`] asks the projections service whether that caller may reach the workload.
 //! 4. [`headers`] removes what the workload must not see.
-//! 5. [`forward`] leases a pod from the [`pool`], and streams the request and its response.
+//! 5. [`forward`] picks a pod from the [`pool`], and streams the request and its response.
 //!
 //! A workload's pages are not trusted, so they never run in the gateway's origin. A browser comes
 //! to a host name that belongs to one port of one workload, with a cookie that is valid only there.

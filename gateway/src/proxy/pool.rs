@@ -51,7 +51,7 @@ const MAX_OPEN_REQUESTS_PER_POD: u32 = (MAX_STREAMS / 2) as u32;
 #[derive(Default)]
 pub struct Pools {
     pub(super) by_site: Mutex<HashMap<Site, Arc<Pool>>>,
-    /// This is notified when a request finds no pod at all. The load is then reported at once, so
+    /// Notified when a request finds no pod at all. The load is then reported at once, so
     /// that the autoscaler can start one.
     pub(super) pod_needed: Notify,
 }
@@ -61,13 +61,13 @@ pub struct Pool {
     pub site: Site,
     pub meter: Mutex<Meter>,
     state: Mutex<PoolState>,
-    /// This is notified when a route arrives or a lease ends, so a waiting request may find a pod.
+    /// Notified when a route arrives or a lease ends, so a waiting request may find a pod.
     changed: Notify,
 }
 
 #[derive(Default)]
 struct PoolState {
-    /// This is `None` until the projections service first answers.
+    /// `None` until the projections service first answers.
     route: Option<Route>,
     /// The pod that was chosen longest ago is first, so equally busy pods are chosen in rotation.
     members: Vec<Member>,
@@ -110,7 +110,8 @@ impl Pools {
 }
 
 impl Gateway {
-    /// Counts a request as open in its site's pool, which is created if there is none.
+    /// Counts a request as open in the pool of its site (one port of one workload), which is
+    /// created if there is none.
     pub(super) fn begin_request(self: &Arc<Self>, site: Site) -> Result<MeteredRequest, Refusal> {
         let mut pools = lock(&self.pools.by_site);
         if pools.len() >= MAX_POOLS && !pools.contains_key(&site) {
@@ -130,7 +131,8 @@ impl Gateway {
     /// route stays in use.
     async fn watch_route(self: Arc<Self>, pool: Arc<Pool>) {
         while !self.pools.remove_if_idle(&pool) {
-            // The answer is held back for a moment, unless the route differs from the known one.
+            // This is a long poll: the service delays its answer, unless the route differs from the
+            // known one.
             let known = lock(&pool.state).route.clone();
             let question = question::Kind::Route(GetRoute { site: Some(pool.site), known });
             match self.client.ask_all(question).await {
@@ -150,7 +152,8 @@ impl Pool {
     fn set_route(&self, route: Route) {
         let mut state = lock(&self.state);
         state.members.retain(|member| route.runs.contains(&member.backend.run));
-        // Answers come regularly even when nothing changes, so they also serve as this timer.
+        // Answers come regularly even when nothing changes, so they also serve as the timer for
+        // closing idle connections.
         for member in &state.members {
             member.backend.close_expired_connections();
         }

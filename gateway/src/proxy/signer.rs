@@ -1,8 +1,10 @@
-//! Signs and verifies tickets and workloads' cookies, with the `cookie` crate's signed jar.
+//! Signs and verifies tickets and workloads' cookies, with the `cookie` crate's signed jar. A
+//! ticket is the short-lived text in a link that a browser exchanges for a workload's cookie.
 //!
 //! The jar signs a cookie's value but not its name or host. So the value itself holds all that the
-//! signature must bind: `PURPOSE.WORKLOAD_ID.PORT.LOGIN.EXPIRY`. The key is derived from the seed
-//! of the gateways' login. They all share it, so each accepts what another has signed.
+//! signature must bind: `PURPOSE.WORKLOAD_ID.PORT.LOGIN.EXPIRY`. The key is derived from the
+//! private key (the seed) with which gateways connect to the bus. All gateways share that seed, so
+//! each accepts what another has signed.
 
 use allot_bus_schemas::{Refusal, Visit};
 use allot_client::Config;

@@ -4,8 +4,9 @@
 //! redirect from the gateway's own host. The link holds a short-lived ticket. When the browser
 //! opens it, the gateway exchanges the ticket for a cookie on that host.
 //!
-//! A ticket or a cookie names one login and one port of one workload, and is signed. Neither grants
-//! anything by itself: [`super::access`] keeps asking whether that login may reach the workload.
+//! A ticket or a cookie names one login (the public key of a user's sign-in) and one port of one
+//! workload, and is signed. Neither grants anything by itself: [`super::access`] keeps asking
+//! whether that login may reach the workload.
 
 use std::sync::Arc;
 

@@ -42,7 +42,7 @@ const SERVER_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Relay {
     servers: Vec<Arc<Server>>,
-    /// This counts the connections so far, and decides which server is tried first.
+    /// The number of connections so far, which decides which server is tried first.
     rotation: AtomicUsize,
     permits: Arc<Semaphore>,
 }
@@ -115,7 +115,8 @@ impl Relay {
         let mut last_problem = "they are down".to_owned();
         let first = self.rotation.fetch_add(1, Relaxed) % self.servers.len();
         for server in self.servers[first..].iter().chain(&self.servers[..first]) {
-            // A minority of the servers can do nothing, and the client may know another gateway.
+            // The bus does not work with only a minority of its servers, so the client is refused.
+            // It may know another gateway.
             if self.is_majority_down() {
                 break;
             }

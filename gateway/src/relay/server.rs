@@ -40,7 +40,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Server {
     url: Url,
-    /// This is set if the URL's scheme is `wss`.
+    /// Set if the URL's scheme is `wss`.
     tls: Option<TlsConnector>,
     is_down: AtomicBool,
 }

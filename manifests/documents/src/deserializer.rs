@@ -1,4 +1,4 @@
-//! Reads a node into a typed value, through serde.
+//! Reads a node of a parsed YAML or JSON document into a typed value, through serde.
 //!
 //! The deserializer is lenient wherever the wanted type leaves no doubt about what was meant, and
 //! strict about unknown fields. Each error gets the line and the path of the field at fault.
@@ -97,7 +97,8 @@ fn shortened(text: &str) -> String {
 fn remedy_for_unknown_field(name: &str, known: &[&str]) -> String {
     let name = name.to_lowercase();
 
-    // Beside `passwordSecret`, which names a credential, such a field is more likely a misspelling.
+    // If `passwordSecret`, which names a credential, is a known field here, then a name that looks
+    // like a secret is more likely a misspelling of it.
     let looks_like_a_secret = name.ends_with("secret") || name.ends_with("password");
     if looks_like_a_secret && !known.contains(&"passwordSecret") {
         return "secrets are never in files like this; set them with the command for each".into();

@@ -1,4 +1,5 @@
-//! Builds nodes from strict JSON, for interfaces that are defined to take nothing else.
+//! Builds a document's tree of [`Node`]s from strict JSON, for interfaces that are defined to take
+//! nothing else.
 //!
 //! The JSON parser tells the line of an error but not that of a value, so all these nodes are on
 //! line 1.

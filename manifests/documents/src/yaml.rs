@@ -1,4 +1,4 @@
-//! Builds nodes from the YAML parser's events, and writes YAML.
+//! Builds a document's tree of [`Node`]s from the YAML parser's events, and writes YAML.
 //!
 //! The library could deserialize straight into typed values. Nodes come in between because a
 //! refusal may arrive long after parsing, from the control service, and still needs its line.
@@ -83,7 +83,8 @@ impl Builder {
 
     fn syntax_problem(&self, error: &ScanError) -> Problem {
         let line = self.lines_before + error.marker().line() as u32;
-        // The parser looks ahead, so it can reach its own, higher limit before we see ours.
+        // The parser looks ahead, so it can reach its own, higher depth limit before `check_depth`
+        // fails.
         if matches!(error.kind(), ErrorKind::RecursionLimitExceeded) {
             return too_deep(line);
         }

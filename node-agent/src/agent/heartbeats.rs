@@ -15,7 +15,7 @@ pub(super) struct Heartbeats {
     last_sent_at_ms: u64,
     /// This is `None` before the first heartbeat, which is due at once, and while one is in flight.
     next_at_ms: Option<u64>,
-    /// Whether the latest heartbeat that has an outcome got no reply.
+    /// Whether the latest heartbeat, not counting one still in flight, got no reply.
     missed_reply: bool,
     /// The refusal in the latest reply, which is kept so that a lasting one is logged only once.
     last_refusal: Option<Refusal>,

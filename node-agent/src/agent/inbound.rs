@@ -35,7 +35,8 @@ pub(super) struct Inbound {
 struct Admission {
     node: Arc<Node>,
     _permit: OwnedSemaphorePermit,
-    /// Only the gateway's tunnels make a run's drain wait.
+    /// Delays the stop of the run (one attempt of a pod) while the tunnel is open. Only the
+    /// gateway's tunnels hold this.
     _run_in_use: Option<watch::Receiver<()>>,
 }
 
@@ -121,7 +122,8 @@ async fn open_tunnel(
     Ok((Entrance::new(client, tunnel).await?, destination))
 }
 
-/// A hollow pod prints nothing. A request that would wait for output still takes its second.
+/// A pod on a hollow (simulated) node prints nothing. A request that asks to wait for output still
+/// takes a second, as on a real node.
 async fn hollow_output(request: OutputRequest) -> Output {
     if request.wait {
         sleep(Duration::from_secs(1)).await;

@@ -9,14 +9,15 @@
 //!
 //! 1. It reports the node's inventory, and does nothing else until the cluster has accepted that.
 //! 2. It fetches the whole set of pods that are assigned to the node.
-//! 3. It sends heartbeats, follows the placement feed, and reports what happens to its pods. It
+//! 3. It sends heartbeats, follows the placement feed (the changes to that set), and reports what
+//! happens to its pods. It
 //!    fetches the whole set again whenever the feed or a heartbeat shows that it missed a change.
 //!
 //! At most one fetch, one report and one heartbeat are in flight at a time, and the driver answers
 //! each with exactly one [`Input`], even if that is a timeout. An outcome therefore always belongs
 //! to the latest request of its kind. Any message may still be lost, repeated or late. That is safe
-//! because placements carry a generation, and because a report stays due until it is acknowledged
-//! (see [`crate::reconcile`]).
+//! because placements carry a generation number that orders them, and because a report stays due
+//! until it is acknowledged (see [`crate::reconcile`]).
 //!
 //! Times are milliseconds on a clock that never jumps, counted from any origin.
 
@@ -46,7 +47,8 @@ use crate::reconcile::{Reconciler, RunEffect, RunKey};
 #[derive(Debug)]
 pub enum Input {
     /// The node's inventory has changed. The driver must pass this on before the end of any run
-    /// that ended after the change, so that the cluster hears of a GPU's fault first.
+    /// (one attempt of a pod) that ended after the change, so that the cluster hears of a GPU's
+    /// fault first.
     Inventory(Box<Inventory>),
     /// A run has started, or its status has changed.
     RunProgressed {
@@ -111,7 +113,8 @@ impl Agent {
     /// Takes note of one event. The driver may pass several before it polls.
     ///
     /// This fails only if the cluster refuses the first inventory for a reason that waiting cannot
-    /// fix, such as a login that it does not know. The agent must then exit.
+    /// fix, such as a login (the node's public key) that it does not know. The agent must then
+    /// exit.
     pub fn handle(&mut self, now_ms: u64, input: Input) -> Result<(), Refusal> {
         match input {
             Input::Inventory(inventory) => self.reporter.set_inventory(*inventory),

@@ -33,8 +33,8 @@ impl Pause {
     }
 }
 
-/// Whether the same request may succeed later. Unlike other clients, the agent also waits for a
-/// full log to get more space.
+/// Whether the same request may succeed later. Unlike other clients, the agent also waits for the
+/// cluster's event log to get more space if it is full.
 pub(super) fn is_retryable(refusal: &Refusal) -> bool {
     refusal.is_transient() || refusal.code() == ErrorCode::NoSpace
 }

@@ -1,5 +1,5 @@
-//! Carries out the reconciler's effects. Each run gets a task, which tells the loop of its
-//! progress.
+//! Carries out the reconciler's effects. Each run (one attempt of a pod) gets a task, which reports
+//! the run's progress to the agent's main loop.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,8 @@ use crate::{
     reconcile::{RunEffect, RunKey},
 };
 
-/// On a hollow node, a pod with this command completes at once. There is no such program.
+/// On a hollow (simulated) node, a pod with this command completes at once. There is no such
+/// program.
 pub const HOLLOW_EXIT: &str = "exit";
 
 /// What becomes of the pods that are placed on the node.
@@ -87,7 +88,8 @@ impl Runs {
         self.active.remove(&key);
     }
 
-    /// Returns a guard that makes the run's drain wait, or `None` if the run is already stopping.
+    /// Returns a guard that delays the stop of a draining run while it is held, or `None` if the
+    /// run is already stopping.
     pub fn mark_in_use(&self, key: RunKey) -> Option<watch::Receiver<()>> {
         self.active.get(&key).map(|run| run.in_use.subscribe())
     }
@@ -186,8 +188,8 @@ async fn run_on_host(
             None => Ok(Supplies::default()),
         }
     };
-    // The order matters. A run that already has processes needs no supplies, so it always takes the
-    // first branch, where a stop reaches those processes.
+    // The order matters. A run that already has processes needs no supplies (such as its files and
+    // secrets), so it always takes the first branch, where a stop reaches those processes.
     tokio::select! {
         biased;
         supplies = gather_supplies => {

@@ -26,8 +26,8 @@ use super::{
 };
 use crate::Node;
 
-/// Runs the agent. This returns only with an error that waiting cannot fix, such as a login that
-/// the cluster does not know.
+/// Runs the agent. This returns only with an error that waiting cannot fix, such as a login (the
+/// node's public key) that the cluster does not know.
 pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     let client = persist(|| Client::connect(config.clone())).await?;
     let nats = client.nats();
@@ -35,7 +35,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     let mut output_requests = nats.subscribe(subjects::output_requests(client.login())).await?;
     let mut tunnel_requests = nats.subscribe(subjects::tunnel_requests(client.login())).await?;
 
-    // The channel needs no bound, because its only senders are one task for each run and one for
+    // The channel needs no bound, because its only senders are one task for each pod and one for
     // each request in flight, and the loop empties it at every turn.
     let (inputs, mut inbox) = mpsc::unbounded_channel();
     let inbound = Inbound::new(client.clone(), runtime.clone());
@@ -91,7 +91,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
 fn changed_inventory(inventory: &mut watch::Receiver<Inventory>) -> Option<Inventory> {
     match inventory.has_changed() {
         Ok(true) => Some(inventory.borrow_and_update().clone()),
-        // A hollow node's inventory has no sender, and never changes.
+        // A hollow (simulated) node's inventory has no sender, and never changes.
         Ok(false) | Err(_) => None,
     }
 }

@@ -24,7 +24,7 @@ fn inventory_report(cpu_millicores: u64) -> Effect {
     Effect::Report(vec![action::Kind::ReportNode(inventory(cpu_millicores))])
 }
 
-/// The whole set, with one pod for each of the workloads `0..pods`.
+/// The answer to a fetch of all the node's pods, with one pod for each of the workloads `0..pods`.
 fn whole_set(pods: u64) -> Input {
     let assignment =
         |id| Assignment { placed_at: key(id).0, run: Some(key(id).1), ..Assignment::default() };

@@ -23,7 +23,7 @@ pub struct Cgroups {
     hierarchies: Vec<Hierarchy>,
     /// The parent of the pods' cgroups.
     parent: String,
-    /// A pod's cgroup can deny it devices.
+    /// Whether a pod's cgroup can deny the pod access to devices.
     pub filters_devices: bool,
 }
 
@@ -33,7 +33,7 @@ impl Cgroups {
     pub fn find() -> io::Result<Self> {
         let mut hierarchies = agent_hierarchies().map_err(io::Error::other)?;
         // A container engine takes one path for all hierarchies, so the deepest of the agent's
-        // serves for all.
+        // cgroups is the parent in all of them.
         let parent = hierarchies
             .iter()
             .map(|hierarchy| hierarchy.agent_cgroup.clone())

@@ -3,7 +3,7 @@
 //! A machine may have cgroups of version 1, with one hierarchy for each group of controllers, of
 //! version 2, with one *unified* hierarchy, or both. In every hierarchy, a pod's cgroup is beneath
 //! the agent's own, and nothing above the agent's is ever created or removed. A [`Cgroup`] is
-//! stored in the run's launch, so that it can be destroyed after a crash.
+//! stored on disk with the pod's other launch settings, so that it can be destroyed after a crash.
 
 mod device_filter;
 mod layout;
@@ -58,7 +58,7 @@ pub struct Hierarchy {
     /// The controllers that a pod's cgroup has in this hierarchy.
     #[prost(string, repeated, tag = 3)]
     controllers: Vec<String>,
-    /// This is the hierarchy of version 2.
+    /// Whether this is the hierarchy of version 2.
     #[prost(bool, tag = 4)]
     unified: bool,
     /// The agent's cgroup in this hierarchy.
@@ -229,7 +229,8 @@ impl Cgroup {
     }
 
     /// Reduces the cgroup to the fewest folders, since each takes time to create and to remove.
-    /// This is only for a pod without an engine, which would need the same path in every hierarchy.
+    /// This is only for a pod that is not a container, since a container engine needs the same path
+    /// in every hierarchy.
     pub fn keep_only_what_is_used(&mut self, is_pinned: bool, denies_devices: bool) {
         let mut used = vec!["cpu", "memory", "pids"];
         if is_pinned {
@@ -381,7 +382,7 @@ impl Cgroup {
                     is_removed &= remove_unless_busy(descendant);
                 }
             }
-            // A shared ancestor goes with the last pod that uses it.
+            // A shared ancestor is removed with the last pod that uses it.
             for ancestor in hierarchy.folders_beneath_agent(&self.path).iter().skip(1) {
                 if fs::remove_dir(ancestor).is_err() {
                     break;

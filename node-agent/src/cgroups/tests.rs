@@ -33,8 +33,8 @@ fn a_host_process_is_straight_beneath_the_agent_in_each_hierarchy() {
     assert_eq!(["cpu/pod", "memory/a/b/pod", "memory/a/b"].map(exists), [false, false, true]);
 }
 
-/// This uses a plain folder, since a machine whose controllers are of version 1 cannot have them in
-/// version 2.
+/// A plain folder stands in for the cgroup file system, since a machine that has its controllers in
+/// version 1 cannot also have them in version 2.
 #[test]
 fn version_2_gets_its_own_files_and_units() {
     let mount = tempfile::tempdir().unwrap();

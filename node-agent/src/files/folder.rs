@@ -29,7 +29,7 @@ pub const MOUNTS: &str = "mounts.pb";
 pub enum Part {
     Work,
     Home,
-    /// The upload of a pod that names another working directory.
+    /// The files sent with `--upload`, if the pod's spec names its own working directory.
     Upload,
 }
 
@@ -76,7 +76,8 @@ impl Attempts {
     }
 }
 
-/// Where a container saw its kept files. `allot cp` resolves paths by it after the pod has ended.
+/// Where a container saw its kept files. `allot cp` uses this to resolve paths after the pod has
+/// ended.
 #[derive(Clone, PartialEq, Message)]
 pub struct Mounts {
     /// The path in the container at which each part was mounted, by the part's name.
@@ -105,8 +106,8 @@ impl FilesFolder {
         self.0.join(part.name())
     }
 
-    /// Returns an empty folder in which to fill a part. Renaming it to the part's path then makes
-    /// the part appear whole.
+    /// Returns an empty folder in which to fill a part. Renaming it to the part's path then
+    /// publishes the complete part atomically.
     pub async fn stage(&self, part: Part) -> io::Result<PathBuf> {
         let staging = self.part(part).with_extension("new");
         crate::pods::remove_tree(&staging).await;
@@ -149,7 +150,8 @@ impl FilesFolder {
         write_whole(&self.0.join(COPIED), b"")
     }
 
-    /// Call this before the contents change, since they will then differ from the copy.
+    /// Removes the `copied` mark. Call this before the contents change, since they will then differ
+    /// from the other node's copy.
     pub fn forget_copy(&self) -> io::Result<()> {
         if self.is_copied() { fs::remove_file(self.0.join(COPIED)) } else { Ok(()) }
     }

@@ -8,7 +8,7 @@
 //! end of such a move, and of `allot cp`. [`retention`] deletes what is no longer kept.
 //!
 //! Each folder records the range of attempts that have used it. So a stale copy is never taken for
-//! the current one, and a folder whose contents went nowhere else is set aside rather than
+//! the current one, and a folder that was never copied to another node is set aside rather than
 //! overwritten.
 //!
 //! What is inside a folder belongs to the pod, which may have left links there. The agent therefore

@@ -1,8 +1,9 @@
-//! Deleting what finished runs have left on the node: their output, and their pods' files.
+//! Deleting what finished runs (attempts of pods) have left on the node: their output, and their
+//! pods' files.
 //!
 //! Both are kept for the agent's `--keep-results-for` after the run has ended. Files are also kept
 //! for as long as their workload could run again, so the cluster is asked before anything is
-//! deleted. Nothing is deleted before its time unless an event that says so is in the log first.
+//! deleted. Anything that is deleted early is first recorded as an event in the cluster's log.
 
 use std::{
     fs,
@@ -31,7 +32,7 @@ use crate::{
 /// about a second.
 const MAX_KEPT: usize = 100_000;
 
-/// A move that has not ended after this long was given up.
+/// A fetch of files from another node that has not ended after this long counts as abandoned.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3_600);
 
 /// Keeps one command's events well within the size of a commit.
@@ -95,7 +96,7 @@ impl Leftover {
 struct Listing {
     /// The oldest comes first.
     leftovers: Vec<Leftover>,
-    /// What interrupted moves and deletions have left. These paths hold nothing of anyone's.
+    /// What interrupted moves and deletions have left. These paths hold no data that anyone needs.
     garbage: Vec<PathBuf>,
 }
 
@@ -103,7 +104,7 @@ struct Listing {
 #[derive(Default)]
 struct Answers {
     retentions: Vec<(Leftover, RunRetention)>,
-    /// The log's format can record an early deletion.
+    /// Whether the log's format can record an early deletion.
     can_record_deletions: bool,
 }
 
@@ -135,8 +136,8 @@ impl Sweeper<'_> {
             } else if retention.is_needed
                 && let Content::Files { folder, .. } = leftover.content
             {
-                // Otherwise the files of a workload that was suspended for months would go the
-                // moment it is deleted.
+                // Otherwise the files of a workload that was suspended for months would expire the
+                // moment the workload is deleted.
                 spawn_blocking(move || folder.mark_used()).await?.ok();
             }
         }
@@ -258,7 +259,7 @@ fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> Listing {
             Err(_) => FilesFolder::at(&path),
         };
         let Some(since) = folder.last_used() else {
-            // The link is dead, unless its storage is only not mounted just now.
+            // The link is dead, unless its storage is merely unmounted at the moment.
             if folder.path().parent().is_some_and(Path::exists) {
                 fs::remove_file(path).ok();
             }

@@ -34,7 +34,8 @@ pub struct Source {
 }
 
 impl Source {
-    /// Without `switches_user`, the copy is made as the agent's user, as whom the pod ran too.
+    /// Finds the files that the tunnel asks for. If `switches_user` is false, the pod ran as the
+    /// agent's user, so the copy is made as that user too.
     pub fn find(store: &Store, tunnel: &Tunnel, switches_user: bool) -> Result<Self, Refusal> {
         let files = tunnel.files.clone().unwrap_or_default();
         let mut source = Self {

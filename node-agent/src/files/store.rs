@@ -8,7 +8,7 @@
 //! | `NAME` | The folder that the pod's attempts use |
 //! | `NAME.N` | A folder that was set aside after attempt N |
 //! | `NAME.incoming`, `NAME.deleted` | A folder that is being fetched, or removed |
-//! | `NAME.shared` | A link on the node to a folder in a storage class, for the sweep to find |
+//! | `NAME.shared` | A link on the node to a folder in a storage class, for the cleanup to find |
 
 use std::{
     collections::BTreeMap,
@@ -37,8 +37,8 @@ pub struct Store {
     pub home: PathBuf,
     /// The folders of the storage classes that work, by the ids of their file systems.
     pub classes: BTreeMap<String, PathBuf>,
-    /// Held while a folder changes its name, so that a sweep never deletes one that an attempt has
-    /// just taken over.
+    /// Held while a folder changes its name, so that the periodic cleanup never deletes a folder
+    /// that an attempt has just taken over.
     pub renaming: Arc<Mutex<()>>,
 }
 
@@ -47,8 +47,8 @@ impl Store {
         self.home.join("files")
     }
 
-    /// Returns the root for a new folder: that of the file system if the node has it, and otherwise
-    /// the node's own.
+    /// Returns the root for a new folder: in the storage class with this file system id if the node
+    /// has that class, and otherwise on the node's disk.
     pub fn root_on(&self, file_system: &str) -> io::Result<PathBuf> {
         let root = self
             .classes
@@ -58,7 +58,7 @@ impl Store {
         Ok(root)
     }
 
-    /// Returns the folder that holds the files of this run.
+    /// Returns the folder that holds the files of this run (one attempt of a pod).
     pub fn find(&self, name: &str, key: RunKey) -> io::Result<Option<FilesFolder>> {
         let holds_run = |folder: &FilesFolder| {
             folder.attempts().is_some_and(|used| used.includes(key.1.attempt))
@@ -109,8 +109,8 @@ impl Store {
         Ok(in_use)
     }
 
-    /// Creates the folder of a pod that has never run. If it exists, the log has not heard of the
-    /// attempt that used it.
+    /// Creates the folder of a pod that has never run. The folder may already exist, if the attempt
+    /// that used it was never recorded in the cluster's log.
     pub fn create(&self, root: &Path, name: &str, key: RunKey) -> io::Result<FilesFolder> {
         let folder = FilesFolder::at(root.join(name));
         DirBuilder::new().recursive(true).mode(0o700).create(folder.path())?;
@@ -156,7 +156,7 @@ impl Store {
     }
 }
 
-/// Creates a root through which a pod that has its own UID can pass.
+/// Creates a root with a mode that lets a pod with its own UID traverse it.
 fn create_root(root: &Path) -> io::Result<()> {
     if root.is_dir() {
         return Ok(());

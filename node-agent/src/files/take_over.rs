@@ -51,7 +51,7 @@ pub struct TakeOver<'a> {
     pub key: RunKey,
     pub assignment: &'a Assignment,
     pub files: &'a PodFiles,
-    /// The maximum that is fetched from another node.
+    /// Files that are larger than this in total are not fetched from another node.
     pub move_limit_bytes: u64,
     /// Shows users what holds the pod up.
     pub notify: &'a (dyn Fn(Finding) + Sync),

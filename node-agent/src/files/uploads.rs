@@ -1,5 +1,5 @@
-//! The node's cache of uploads. Each is fetched once, straight to disk, however many pods start
-//! from it.
+//! The node's cache of uploads, the archives that users send with `--upload`. Each is fetched once,
+//! straight to disk, however many pods start from it.
 
 use std::{
     collections::HashMap,
@@ -36,8 +36,8 @@ impl Uploads {
         Self { root: home.join("uploads"), fetching: Mutex::default() }
     }
 
-    /// Returns the path of the archive. The cache is by project, since knowing a digest gives no
-    /// right to an upload.
+    /// Returns the path of the archive. Each project's uploads are cached separately, since knowing
+    /// a digest gives no right to an upload.
     pub async fn fetch(
         &self,
         client: &Client,

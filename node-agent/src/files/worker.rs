@@ -47,7 +47,7 @@ pub struct Job {
     pub root: PathBuf,
     /// The user as whom to work. Without one, the worker stays the agent's user.
     pub user: Option<PosixUser>,
-    /// A user chose the path of `root`, so it is opened with that user's rights.
+    /// Whether a user chose the path of `root`. If so, it is opened with that user's rights.
     pub is_users_path: bool,
     pub task: Task,
 }

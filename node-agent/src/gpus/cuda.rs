@@ -69,7 +69,7 @@ impl Cuda {
     }
 
     /// Looks a function up as the CUDA runtime does, so that the self-test exercises the hook
-    /// library in the way that real programs do.
+    /// library, which intercepts a pod's calls to the driver, in the way that real programs do.
     fn function(&self, name: &str) -> anyhow::Result<Function> {
         let version =
             if name.starts_with("cuCheckpoint") { CHECKPOINT_VERSION } else { BASE_VERSION };

@@ -37,7 +37,8 @@ struct Session {
 }
 
 impl Driver {
-    /// Whether a helper is running. A new one knows no device until it has been asked for a survey.
+    /// Whether a helper is running. A new one knows no device until it has been asked to list them
+    /// with `Request::Survey`.
     pub fn is_loaded(&self) -> bool {
         self.session.is_some()
     }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 pub enum Request {
     /// List the devices.
     Survey,
-    /// Read the health and the processes of the devices in the last survey. Only `with_activity`
-    /// does the helper find out which processes are busy; otherwise all count as busy.
+    /// Read the health and the processes of the devices in the last survey. If `with_activity` is
+    /// set, the helper finds out which processes are busy; otherwise all count as busy.
     Poll { with_activity: bool },
     /// Read the utilization of the devices in the last survey.
     Measure,

@@ -46,7 +46,7 @@ struct ForeignProcess {
 }
 
 pub struct Gpus {
-    /// This is `None` until the driver has answered once.
+    /// The driver's list of devices. This is `None` until the driver has answered once.
     survey: Option<Survey>,
     pub driver_problem: Option<DriverProblem>,
     faults: Faults,
@@ -58,7 +58,7 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    /// `folder` is the agent's, where faults are recorded.
+    /// `folder` is the agent's data folder, where faults are recorded.
     pub fn new(folder: &Path) -> Self {
         Self {
             survey: None,

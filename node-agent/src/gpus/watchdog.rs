@@ -2,13 +2,13 @@
 //!
 //! A pod's request is guaranteed. Up to its limit, it may borrow memory that others have requested
 //! but do not use. A pod that is over its limit is always killed. Borrowers are killed, the largest
-//! first, while the free memory is less than the owners are about to need. The watchdog sees what
-//! is used but not what is wanted, so it has to estimate that need.
+//! first, while the free memory is less than the owners (the pods that requested it) are about to
+//! need. The watchdog sees what is used but not what is wanted, so it has to estimate that need.
 
 use std::cmp::Reverse;
 
-/// An owner that is under its request is assumed to want at least one part in this many of the GPU
-/// next. Without that much free, its use could not begin to grow.
+/// A pod that uses less than its request is assumed to want at least the GPU's memory divided by
+/// this number next. Without that much free, its use could not begin to grow.
 const HEADROOM_DIVISOR: u64 = 20;
 
 /// A pod with a fraction of the GPU. All amounts are bytes.

@@ -65,8 +65,8 @@ pub fn imex_channel(number: u32) -> String {
     format!("{IMEX_FOLDER}/channel{number}")
 }
 
-/// Counts the consecutive channels from number 1. By custom channel 0 is everyone's, so no gang
-/// gets it.
+/// Counts the consecutive channels from number 1. By convention, channel 0 is shared by everyone,
+/// so it is never given to a gang (a group of pods that start together).
 pub fn count_imex_channels() -> u32 {
     (1..).take_while(|number| number_of(imex_channel(*number)).is_some()).count() as u32
 }

@@ -10,8 +10,8 @@ use nix::sys::statvfs::statvfs;
 /// tenth of the disk instead.
 const RESERVE_BYTES: u64 = 1 << 30;
 
-/// A disk is full when only one part in this many of its reserve is left. Writes are then failing,
-/// or are about to.
+/// A disk is full when less than its reserve divided by this number is free. Writes are then
+/// failing, or are about to.
 const FULL_DIVISOR: u64 = 8;
 
 /// Starting ten pods takes about this many inodes.

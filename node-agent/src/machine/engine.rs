@@ -1,5 +1,5 @@
 //! Finds the container engine, and drives it through its command line. Podman and Docker have
-//! nearly all of that in common.
+//! nearly the same command line.
 
 use std::{path::Path, process::Stdio, time::Duration};
 

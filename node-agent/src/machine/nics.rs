@@ -53,7 +53,7 @@ impl Nic {
         Self { resource: resource.to_owned(), interface, pci_address, rdma_files }
     }
 
-    /// Returns a name that stays the same whether the node or a pod has the NIC.
+    /// Returns a name that stays the same when the NIC moves into a pod's network namespace.
     pub fn id(&self) -> &str {
         if self.pci_address.is_empty() { &self.interface } else { &self.pci_address }
     }
@@ -67,8 +67,8 @@ impl Nic {
     }
 }
 
-/// Takes `count` NICs from `free`: the nearest to the first GPU, then to the second, and so on
-/// around. Returns `None` if there are too few.
+/// Takes `count` NICs from `free`: the nearest to the first GPU, then to the second, and so on,
+/// round-robin. Returns `None` if there are too few.
 pub fn take_nearest(free: &mut Vec<Nic>, count: u64, gpus: &[Location]) -> Option<Vec<Nic>> {
     let mut gpus = gpus.iter().cycle();
     let mut taken = Vec::new();

@@ -130,7 +130,7 @@ fn identify(folder: &Path) -> anyhow::Result<FileSystem> {
 
 /// Returns a volume's folder, and creates it on first use. Whoever may mount it may write in it.
 pub fn folder_of(class: &Path, volume: &Volume) -> anyhow::Result<PathBuf> {
-    // A missing id, as when the storage is not mounted, is reported like a different one.
+    // A missing id, such as when the storage is not mounted, is reported like a different one.
     let id = fs::read_to_string(volumes_in(class).join(ID_FILE)).unwrap_or_default();
     ensure!(id.trim() == volume.file_system, "its file system is no longer at {}", class.display());
     let folder = volumes_in(class).join(&volume.folder);

@@ -1,5 +1,6 @@
 //! The I/O around time slicing and swap. The arbiter listens to the hook library in each pod's
 //! processes, passes what it hears to [`Leases`] and [`Swapper`], and carries out their decisions.
+//! The hook library intercepts calls to the GPU driver. A lease is a pod's time slice on a GPU.
 //!
 //! Each pod that takes part gets a socket of its own, and only the pod's own processes may connect
 //! to it. The arbiter stores nothing but the list of each pod's swapped-out processes. After a
@@ -76,7 +77,7 @@ struct State {
     last_connection_id: ConnectionId,
 }
 
-/// A run that takes part in time slicing or swap.
+/// A run (one attempt of a pod) that takes part in time slicing or swap.
 struct Member {
     run: Arc<Run>,
     listener: AbortHandle,
@@ -170,7 +171,7 @@ impl Arbiter {
         Ok(())
     }
 
-    /// See [`Swapper::pin`].
+    /// Marks a run as one that cannot be swapped out. See [`Swapper::pin`].
     pub fn pin(&self, key: RunKey) {
         self.update(|state| state.swapper.pin(key));
     }
@@ -245,8 +246,8 @@ impl Arbiter {
         }
     }
 
-    /// Moves out again each pod that an earlier agent had moved out or was moving. That puts it in
-    /// a known state, from which it is brought back in the usual way.
+    /// Swaps out again each pod that an earlier agent had swapped out or was moving. That puts the
+    /// pod in a known state, from which it is brought back in the usual way.
     async fn resume_swaps(self: &Arc<Self>) {
         let adopted: Vec<_> = {
             let state = lock(&self.state);
@@ -265,7 +266,8 @@ impl Arbiter {
         }
     }
 
-    /// Makes the decisions that are due, and returns how long they hold if nothing is heard.
+    /// Makes the decisions that are due, and returns how long to wait before deciding again if no
+    /// message arrives.
     fn advance(self: &Arc<Self>) -> Duration {
         let mut state = lock(&self.state);
         let now = self.now();

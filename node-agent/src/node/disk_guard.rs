@@ -2,9 +2,9 @@
 //!
 //! When the disk runs short, the guard looks for a pod that is filling it: one whose recently
 //! written files account for much of the space that was recently used up. If that pod takes more
-//! than all finished results together, their owners lose nothing for its sake. It is left to run
-//! until the disk is full, and is then killed, and the files that it wrote last are deleted.
-//! Otherwise the oldest finished results are deleted, each with an event that says so.
+//! space than the results of all finished pods together, no results are deleted for it. The pod is
+//! left to run until the disk is full, and is then killed, and the files that it wrote last are
+//! deleted. Otherwise the oldest finished results are deleted, each with an event that says so.
 
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},
@@ -47,11 +47,12 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Measuring folders is slow, so a disk that is short but not yet full is examined only this often.
 const EXAMINE_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A pod is blamed if it wrote at least one part in this many of all that was written recently.
+/// A pod is blamed if it wrote at least the recently used-up space divided by this number.
 /// That is well under the whole, because several pods may be filling the disk together.
 const BLAME_DIVISOR: u64 = 4;
 
-/// A pod that fails of a full disk this soon after another was blamed counts as that pod's victim.
+/// A pod that fails because of a full disk this soon after another was blamed counts as that pod's
+/// victim.
 const VICTIM_WINDOW: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -75,7 +76,7 @@ impl DiskHistory {
     }
 }
 
-/// The run that is filling the disk.
+/// The run (one attempt of a pod) that is filling the disk.
 struct Culprit {
     key: RunKey,
     run: Arc<Run>,
@@ -97,7 +98,8 @@ impl Node {
                 self.publish_inventory();
                 examined_at = None;
             }
-            // A full disk is examined sooner, but for no more than half of the time.
+            // A full disk is examined sooner, but the pause lasts as long as the last examination
+            // did, so that examining takes at most half of the time.
             let pause = if space.is_full() { examination_took } else { EXAMINE_INTERVAL };
             if space.is_short() && examined_at.is_none_or(|time| time.elapsed() >= pause) {
                 let began_at = Instant::now();

@@ -1,10 +1,11 @@
-//! Watches the GPUs: their health, which processes use them, and whether pods with fractions keep
-//! to their memory.
+//! Watches the GPUs: their health, which processes use them, and whether pods with fractions
+//! (shares of a GPU's memory) stay within their shares.
 //!
-//! The monitor asks the driver's helper for two things at intervals. A *survey* lists the devices.
-//! A *poll* reads each device's errors and processes. After each poll the monitor works out which
-//! run owns each process, withholds the GPUs that are faulty or that a foreign process uses, and
-//! kills the processes that the [`watchdog`] selects.
+//! The monitor asks the helper process that talks to the driver for two things at intervals. A
+//! *survey* lists the devices. A *poll* reads each device's errors and processes. After each poll
+//! the monitor works out which run (one attempt of a pod) owns each process, keeps new work off the
+//! GPUs that are faulty or that a process outside any pod uses, and kills the processes that the
+//! [`watchdog`] selects.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -43,8 +44,9 @@ const RESTART_INTERVAL: Duration = Duration::from_secs(3);
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(30);
 
-/// What the watchdog allows each process of a hooked pod on top of the pod's limit. The hook
-/// library lets a pod allocate all of its limit, and cannot see what CUDA's contexts take besides.
+/// What the watchdog allows each process of a hooked pod on top of the pod's limit. A hooked pod
+/// has the hook library loaded, which intercepts its calls to the driver. That library lets the pod
+/// allocate all of its limit, and cannot see what CUDA's contexts take besides.
 const CONTEXT_ALLOWANCE_BYTES: u64 = 1 << 30;
 
 /// The bytes that each run with a fraction uses, by run and GPU UUID.
@@ -295,7 +297,8 @@ impl Node {
     }
 
     /// Describes a run to the watchdog, or returns `None` if it has no fraction of this device.
-    /// Under swap, this also pins a run that lacks the hook library.
+    /// Under swap, this also marks a run that lacks the hook library as one that cannot be swapped
+    /// out.
     fn tenant_of(
         &self,
         monitor: &GpuMonitor,
@@ -344,7 +347,8 @@ impl Node {
         reason: KillReason,
     ) {
         let processes = monitor.processes_of(key, device);
-        // The reason is recorded first, so that the shim finds it when the pod dies of the kill.
+        // The reason is recorded first, so that the shim, which supervises the pod, finds it when
+        // the pod dies of the kill.
         let used_bytes = processes.iter().map(|(_, bytes)| bytes).sum();
         run.folder.record_kill(&explain_kill(reason, tenant, used_bytes)).ok();
 

@@ -8,8 +8,8 @@ use std::{
 use super::{Run, RunMap};
 use crate::reconcile::RunKey;
 
-/// When each run that has an idle limit was last seen working. These times are not stored, so they
-/// start again when the agent does.
+/// When each run (one attempt of a pod) that has an idle limit was last seen working. These times
+/// are not stored, so they start again when the agent does.
 #[derive(Default)]
 pub struct IdleClocks(BTreeMap<RunKey, Instant>);
 

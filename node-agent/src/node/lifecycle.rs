@@ -1,8 +1,10 @@
-//! Takes one run from its start to its end, and decides whose fault that end was.
+//! Takes one run (one attempt of a pod) from its start to its end, and decides whose fault that end
+//! was.
 //!
-//! A run's folder is created before anything else, and its shim records there what happens. A run
-//! that already has a folder is therefore never started again, but followed from its record. An end
-//! that is the node's fault is reported as an interruption, which requeues the pod.
+//! A run's folder is created before anything else, and its shim (the process that supervises the
+//! pod) records there what happens. A run that already has a folder is therefore never started
+//! again, but followed from its record. An end that is the node's fault is reported as an
+//! interruption, which requeues the pod.
 
 use std::{
     fs,
@@ -49,8 +51,9 @@ impl Node {
         !assignment.stop && !assignment.started && !self.folder(key).exists()
     }
 
-    /// Starts a run unless it has a record already, and follows it until it has ended. An adopted
-    /// run has no assignment. The last call of `on_progress` is always for the end.
+    /// Starts a run unless it has a record already, and follows it until it has ended. A run that
+    /// was adopted from an earlier agent has no assignment. The last call of `on_progress` is
+    /// always for the end.
     pub(crate) async fn run(
         &self,
         key: RunKey,
@@ -143,7 +146,9 @@ impl Node {
         let never_notified = Notify::new();
         let changed = run.map_or(&never_notified, |run| &run.record_changed);
         tokio::select! {
-            end = pods::watch::watch_until_end(folder, shim, shim_stop, changed, on_progress) => end,
+            end = pods::watch::watch_until_end(folder, shim, shim_stop, changed, on_progress) => {
+                end
+            }
             end = self.forward_stop(run, stop, stop_shim) => end,
             () = await_lost_records(folder) => Exit::interrupted(true).end,
         }
@@ -251,7 +256,7 @@ fn mark_files_used(folder: &Folder, run: Option<&Run>) {
     }
 }
 
-/// Turns the end into an interruption if the arbiter killed the run because a swap failed.
+/// Turns the end into an interruption if the run was killed because swapping its GPU memory failed.
 fn attribute_swap_failure(folder: &Folder, end: PodEnd) -> PodEnd {
     match folder.kill() {
         Some((reason, _)) if reason.code == codes::SWAP_FAILED && !end.is_success() => {

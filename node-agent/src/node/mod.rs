@@ -1,4 +1,5 @@
-//! A real node: its machine, its GPUs and its runs, and the inventory that they add up to.
+//! A real node: its machine, its GPUs and its runs (attempts of pods), and the inventory that they
+//! add up to.
 //!
 //! [`Node`] holds the state that the agent's tasks share. Each module adds the methods for one job:
 //!
@@ -82,7 +83,8 @@ pub struct Node {
     runs: Mutex<RunMap>,
     arbiter: Arc<Arbiter>,
     counters: Arc<Counters>,
-    /// This is notified when a pod with a fraction starts, so that the GPUs are polled more often.
+    /// This is notified when a pod with a fraction of a GPU starts, so that the GPUs are polled
+    /// more often.
     sharing_began: Notify,
     uploads: Uploads,
     /// See [`crate::files::Store::renaming`].
@@ -121,8 +123,8 @@ impl Node {
         node.survey().await;
         node.stop_strays().await;
 
-        // The arbiter starts here, so that the adopted pods' kernel launches and allocations do not
-        // have to wait until the agent has reached the bus.
+        // The arbiter, which runs time slicing and swap, starts here, so that the adopted pods'
+        // kernel launches and allocations do not have to wait until the agent has reached the bus.
         let adopted = lock(&node.runs).clone();
         for (key, run) in adopted {
             if let Err(error) = node.arbiter.add_run(key, &run) {
@@ -182,7 +184,8 @@ impl Node {
 
     /// Finds the stored files that a tunnel leads to.
     pub(crate) async fn find_files(&self, tunnel: Tunnel) -> Result<Source, Refusal> {
-        // A node that comes back may still be stopping a run that the log has given up on.
+        // A node that comes back may still be stopping a run that the cluster already counts as
+        // ended.
         let is_move =
             tunnel.passage.as_ref().is_some_and(|passage| passage.purpose() == Purpose::Move);
         if is_move && let Some(wanted) = tunnel.run {

@@ -15,8 +15,9 @@ use crate::{agent::persist, lock, machine::fabric, pods::firewall};
 /// within one interval share one answer.
 const PEERS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How often the map is fetched otherwise. Running pods can reach a node that has just joined for
-/// this long. It equals the interval at which a node surveys its own addresses.
+/// How often the map is fetched otherwise. A node that has just joined can stay unblocked in
+/// running pods' firewalls for this long. The value equals the interval at which a node surveys its
+/// own addresses.
 const NODES_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]

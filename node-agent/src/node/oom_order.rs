@@ -17,7 +17,8 @@ use crate::{
     pods::tree::{Member, Table},
 };
 
-/// Only the growth of a pod's smaller processes goes unseen between two updates.
+/// How often the adjustments are recomputed. In between, the kernel sees a pod's largest process
+/// grow, and misses only the growth of the smaller ones.
 const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// This is the highest `oom_score_adj` that the kernel accepts.

@@ -1,5 +1,6 @@
-//! Turns an assignment into a launch. This checks that the node lets the pod run as it asks, and
-//! chooses the devices, NICs, cores and paths that it gets.
+//! Turns an assignment (a pod that the cluster has placed on this node) into a launch (all that is
+//! needed to start it here). This checks that the node lets the pod run as it asks, and chooses the
+//! devices, NICs, cores and paths that it gets.
 
 use std::{collections::BTreeSet, fs, net::IpAddr, path::Path};
 
@@ -27,7 +28,8 @@ const USERS_GID: u32 = 100;
 const RDMA_CONNECTION_MANAGER: &str = "/dev/infiniband/rdma_cm";
 
 /// An error that the pod would meet on any node, so that the pod fails. Any other error before the
-/// pod has a shim counts as the node's, and the pod is requeued.
+/// pod's shim (its supervising process) has started counts as the node's fault, and the pod is
+/// requeued.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct PodFault(pub String);
@@ -85,8 +87,8 @@ impl Node {
         Ok(launch)
     }
 
-    /// The scheduler has checked most of this, but the operator may have changed the agent's flags
-    /// since the pod was placed.
+    /// Checks that the node can take the pod. The scheduler has checked most of this, but the
+    /// operator may have changed the agent's flags since the pod was placed.
     fn check_node_is_able(&self, launch: &Launch, needs: &PodNeeds) -> anyhow::Result<()> {
         // The cluster should hear of a blocker before it hears that the pod was turned away.
         self.publish_inventory();

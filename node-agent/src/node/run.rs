@@ -1,4 +1,4 @@
-//! What the agent keeps in memory about a run that may still have a process.
+//! What the agent keeps in memory about a run (one attempt of a pod) that may still have a process.
 
 use std::sync::{Arc, Mutex, atomic::AtomicBool};
 
@@ -15,12 +15,14 @@ use crate::pods::{
 pub(super) struct Run {
     pub launch: Launch,
     pub folder: Folder,
-    /// This is notified when the agent has written something to the folder that changes the status.
+    /// This is notified when the agent has written something to the run's folder that changes the
+    /// status.
     pub record_changed: Notify,
     /// Whether the run is still there long after it was told to stop.
     pub is_stuck: AtomicBool,
     pub has_filled_disk: AtomicBool,
-    /// This is held while the run is told of new peers, so that the latest peers are told last.
+    /// This is held while the run is told of new peers, so that an older list of peers never
+    /// replaces a newer one.
     pub peer_update: tokio::sync::Mutex<()>,
     /// The addresses that this agent last loaded into the run's firewall.
     pub firewall: Mutex<FirewallAddresses>,

@@ -20,8 +20,8 @@ use crate::{
 /// Measured values, by the number of their [`Measure`].
 type Values = BTreeMap<i32, f64>;
 
-/// What one sample leaves for the next, which computes rates from it. In the keys, a run of `None`
-/// stands for the whole node or the whole GPU.
+/// What one sample leaves for the next, which computes rates from it. In the keys, a `RunKey` names
+/// one attempt of a pod, and `None` stands for the whole node or the whole GPU.
 #[derive(Default)]
 pub struct Baseline {
     cpu_seconds: BTreeMap<Option<RunKey>, (Instant, f64)>,
@@ -148,8 +148,8 @@ impl Sampler {
         self.with_idle_time(run, device, device.values.clone(), is_busy)
     }
 
-    /// The driver's counters are for the whole GPU, so a fraction gets only the memory and the
-    /// utilization of its own processes.
+    /// The driver's counters are for the whole GPU, so a pod with a fraction of it gets only the
+    /// memory and the utilization of its own processes.
     fn fraction(&mut self, run: RunKey, device: &DeviceUsage) -> GpuSample {
         let is_in_run = |pid: &i32| self.owners.get(pid) == Some(&run);
         let processes = device.process_bytes.iter().filter(|(pid, _)| is_in_run(pid));

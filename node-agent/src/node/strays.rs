@@ -1,10 +1,11 @@
 //! Finds and stops pods whose records are gone, so that their GPUs are never given out twice.
 //!
-//! A run is normally known by its folder. Without that, a *stray* is recognised in two ways. Its
-//! shim still has the deleted lock file open. And its token, which is in its processes' environment
-//! and in the names of its cgroup and container, starts with a digest of the agent's folder and one
-//! of the node's login. Either digest is enough, because an operator who has lost the folder or the
-//! login may have replaced it.
+//! A run (one attempt of a pod) is normally known by its folder. A *stray* has lost its folder, and
+//! is recognised in two ways. Its shim, the process that supervises it, still has the deleted lock
+//! file open. And its token, which is in its processes' environment and in the names of its cgroup
+//! and container, starts with a digest of the agent's folder and one of the node's login (its
+//! public key). Either digest is enough, because an operator who has lost the folder or the login
+//! may have replaced it.
 
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
@@ -22,8 +23,8 @@ use crate::{
     },
 };
 
-/// A stray's own grace period was lost with its record. This one ends before the cluster takes the
-/// node to be silent.
+/// A stray's own grace period was lost with its record. This one is short enough to end before the
+/// cluster marks the node as silent.
 const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(50);

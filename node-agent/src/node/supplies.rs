@@ -26,8 +26,8 @@ pub struct Supplies {
 }
 
 impl Node {
-    /// Fetches a run's supplies, and waits out an outage of the cluster if need be. `notify` is
-    /// told what is holding the pod up.
+    /// Fetches the supplies for a run (one attempt of a pod), and waits out an outage of the
+    /// cluster if need be. `notify` is told what is holding the pod up.
     ///
     /// For a run that will not be started, this returns at once, without ever yielding.
     pub(crate) async fn gather_supplies(

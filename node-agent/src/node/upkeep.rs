@@ -8,7 +8,8 @@ use tokio::time::sleep;
 use super::Node;
 use crate::files::{Store, retention::Sweeper, uploads};
 
-/// How often expired results are deleted, unless they are kept for less than this.
+/// How often expired results are deleted. If `--keep-results-for` is shorter, that is the interval
+/// instead.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 
 impl Node {

@@ -28,7 +28,7 @@ pub struct Streams {
     pub stderr: OwnedFd,
 }
 
-/// Both sides of a program's standard streams.
+/// Both sides of a program's standard streams. The shim is the process that supervises the pod.
 pub struct Console {
     pub shim: Streams,
     pub program: Streams,
@@ -108,8 +108,8 @@ impl MainConsole {
 
 /// Sets a terminal's size.
 ///
-/// `engine` is the container engine's process that relays the terminal. This is not its controlling
-/// terminal, so the kernel would not send it SIGWINCH.
+/// `engine` is the container engine's process that relays the terminal. The terminal is not that
+/// process's controlling terminal, so the kernel would not send it SIGWINCH.
 pub fn resize(terminal: &OwnedFd, size: &Terminal, engine: Option<Pid>) {
     let or_default = |specified: u32, default| match u16::try_from(specified) {
         Ok(count) if count > 0 => count,

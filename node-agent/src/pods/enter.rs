@@ -1,9 +1,10 @@
 //! Entering a pod that runs as host processes: joining its cgroup and namespaces, dropping
 //! privileges, and then executing a program.
 //!
-//! The pod's main program starts from a fork of the shim, which saves loading the executable again.
-//! The program of an exec session starts from a helper process instead. The pod is running by then
-//! and could stop the new process, so the shim must not wait for it.
+//! The pod's main program starts from a fork of the shim (the process that supervises the pod),
+//! which saves loading the executable again. The program of an exec session starts from a helper
+//! process instead. The pod is running by then and could stop the new process, so the shim must not
+//! wait for it.
 
 use std::{
     convert::Infallible,
@@ -56,18 +57,19 @@ const DEFAULT_UMASK: u32 = 0o022;
 /// volume.
 pub const GROUP_UMASK: u32 = 0o002;
 
-/// What to run. It contains secrets, so it is never stored. The helper reads it from the start of
-/// its standard input.
+/// What to run. An entry contains secrets, so it is never stored. The helper reads it from the
+/// start of its standard input.
 #[derive(Message)]
 pub struct Entry {
     #[prost(string, repeated, tag = 1)]
     pub command: Vec<String>,
     #[prost(btree_map = "string, bytes", tag = 2)]
     pub variables: Variables,
-    /// The standard output is a terminal, from which the program also takes its input.
+    /// Whether the standard output is a terminal, from which the program also takes its input.
     #[prost(bool, tag = 3)]
     pub has_terminal: bool,
-    /// Without a terminal, the rest of the standard input is the program's.
+    /// Whether the program gets the rest of the standard input. This matters only without a
+    /// terminal.
     #[prost(bool, tag = 4)]
     pub has_input: bool,
 }
@@ -161,7 +163,8 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
         setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET)
             .context("cannot give it its networks")?;
     }
-    // Without privileges the score cannot go below the agent's, and the program then keeps that.
+    // Without privileges the score cannot go below the agent's, and the program then keeps the
+    // agent's score.
     fs::write("/proc/self/oom_score_adj", launch.oom_score_adj.to_string()).ok();
 
     let home = if spec.create_home_dir() || launch.keeps_home() {
@@ -197,7 +200,7 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
 
 fn drop_privileges(launch: &Launch) -> anyhow::Result<()> {
     let user = launch.user();
-    // The program could not open `/dev/stdout` and its like if root still owned the streams.
+    // The program could not open `/dev/stdout` and similar paths if root still owned the streams.
     for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
         fchown(stream, user.uid, None)?;
     }

@@ -8,7 +8,8 @@ use super::{gang::Peers, hook, secrets, shim::Pod, starter, upload};
 
 pub type Variables = BTreeMap<String, Vec<u8>>;
 
-/// Returns the pod's variables. The spec's variables override the gang's, but not the ports.
+/// Returns the pod's variables. The spec's variables override those that describe the pod's gang
+/// (the pods that start together with it), but not `PORT` and `PORT_N`.
 pub fn of(pod: &Pod) -> anyhow::Result<Variables> {
     let launch = &pod.launch;
     let mut variables = Variables::new();

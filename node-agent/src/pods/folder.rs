@@ -1,5 +1,6 @@
 //! One run's folder, named `PLACEDAT-WORKLOAD-POD-ATTEMPT`. It holds all the state that the agent
-//! and the shim share.
+//! and the shim share. A run is one attempt of a pod, and its shim is the process that supervises
+//! it.
 //!
 //! | Entry | Holds |
 //! |---|---|
@@ -65,14 +66,15 @@ pub struct State {
     /// The container's first process.
     #[prost(int32, tag = 6)]
     pub container_pid: i32,
-    /// The pod's pool asks for the hook library, but the library cannot be loaded in the pod.
+    /// Set if the node pool asks for the hook library, by which pods share a GPU, but the library
+    /// cannot be loaded in the pod.
     #[prost(bool, tag = 7)]
     pub lacks_hook: bool,
     /// The folder in which the engine keeps what the container has changed, if its storage driver
     /// has one.
     #[prost(string, tag = 8)]
     pub container_layer: String,
-    /// The pod's own network namespace has a firewall, which the agent keeps current.
+    /// Whether the pod's own network namespace has a firewall, which the agent keeps current.
     #[prost(bool, tag = 9)]
     pub has_firewall: bool,
 }
@@ -130,9 +132,10 @@ fn pending_path(path: &Path) -> PathBuf {
     path.with_added_extension("new")
 }
 
-/// Writes a record whole or not at all.
+/// Writes a record atomically.
 ///
-/// There is no fsync: a power cut ends the run anyway, and the log knows whether it had started.
+/// There is no fsync: a power cut ends the run anyway, and the cluster's log records whether it had
+/// started.
 pub fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
     let pending = pending_path(path);
     // The file may exist to reserve disk space, which truncating it first would give up.
@@ -182,7 +185,7 @@ impl Folder {
     /// Creates the folder and records the launch. Returns the lock file, locked, for the shim to
     /// inherit.
     pub fn create(&self, launch: &Launch) -> io::Result<File> {
-        // The folder of all runs may have been removed under the agent.
+        // The folder of all runs may have been removed while the agent was running.
         if let Some(root) = self.0.parent().filter(|root| !root.exists()) {
             DirBuilder::new().recursive(true).mode(PASSABLE).create(root)?;
         }
@@ -228,7 +231,7 @@ impl Folder {
     /// by now.
     pub fn shim(&self) -> Option<Pid> {
         let line = fs::read_to_string(self.0.join(LOCK_FILE)).ok()?;
-        // A line without its end is still being written.
+        // A line without a newline is still being written.
         let pid: i32 = line.strip_suffix('\n')?.parse().ok()?;
         // Signalling a lower number would reach init or a whole group of processes.
         if pid > 1 { Some(Pid::from_raw(pid)) } else { None }
@@ -264,7 +267,7 @@ impl Folder {
         if is_idle { self.write(IDLE_FILE, b"") } else { fs::remove_file(self.0.join(IDLE_FILE)) }
     }
 
-    /// A power cut can leave the file empty, which counts as no record.
+    /// Returns how the run ended. A power cut can leave the file empty, which counts as no record.
     pub fn exit(&self) -> Option<Exit> {
         self.read::<Exit>(EXIT_FILE).filter(|exit| exit.end.cause != 0)
     }

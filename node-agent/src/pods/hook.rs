@@ -1,8 +1,9 @@
 //! Giving a pod the hook library, by which it shares a GPU. The library's source is in `hook/`.
 //!
-//! The agent installs the library and its terms before the shim starts. The shim then tests whether
-//! the library loads in the pod, and only if so adds it to `LD_PRELOAD`. The test matters because
-//! an image's programs might not start at all with a library that cannot load.
+//! The agent installs the library and its terms (a file with the sharing mode and memory limits)
+//! before it starts the shim, the process that supervises the pod. The shim then tests whether the
+//! library loads in the pod, and only if so adds it to `LD_PRELOAD`. The test matters because an
+//! image's programs might not start at all with a library that cannot load.
 
 use std::{
     fs::{self, File},
@@ -30,7 +31,8 @@ const DYNAMIC_LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 const LOAD_TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A pod gives up its lease once it has been idle for the lease's length divided by this.
+/// A pod gives up its lease (its time slice) once it has been idle for the lease's length divided
+/// by this.
 const IDLE_DIVISOR: u32 = 5;
 
 /// Installs the library and its files if the pod's pool asks for it, and returns whether it did.
@@ -79,7 +81,7 @@ pub async fn try_on_host(pod: &Pod) {
     try_loading(pod, &mut loader, "").await;
 }
 
-/// Tests whether the library loads in a container whose starter is still waiting for its variables.
+/// Tests whether the library loads in a container that has not yet started the pod's own program.
 pub async fn try_in_container(pod: &Pod, engine: &Engine, container: &str, image: &Image) {
     let image_preload = image.variable(PRELOAD_VARIABLE).unwrap_or_default();
     let mut loader = engine.command(&["exec", container, DYNAMIC_LOADER]);

@@ -1,7 +1,7 @@
-//! What a host process sees of its node, in a mount namespace of its own.
+//! What a host process (a pod without a container) sees of its node, in its own mount namespace.
 //!
-//! It sees its volumes, and only its own user's processes. It can reach its own folders by name,
-//! even where they lie in a folder that is closed to it, as they do under `allot up`.
+//! The process sees its volumes, and only its own user's processes. It can reach its own folders by
+//! name, even where they lie in a folder that is closed to it, as they do under `allot up`.
 
 use std::{
     fs::{self, File},
@@ -42,7 +42,7 @@ pub fn enter(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
 /// with an empty folder, in which only these paths are then mounted.
 fn make_reachable(launch: &Launch, paths: [&Path; 2]) -> anyhow::Result<()> {
     let user = launch.user();
-    // Both are opened first, since covering the way to one may hide the other.
+    // Both are opened first, since mounting over an ancestor of one path may hide the other.
     let opened = [File::open(paths[0])?, File::open(paths[1])?];
     for (path, folder) in paths.into_iter().zip(opened) {
         let above: Vec<_> = path.ancestors().skip(1).filter(|ancestor| ancestor.exists()).collect();

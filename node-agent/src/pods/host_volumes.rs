@@ -1,9 +1,10 @@
-//! Mounting named volumes for a host process, in a mount namespace of its own.
+//! Mounting named volumes for a host process (a pod without a container), in its own mount
+//! namespace.
 //!
-//! A mount point that is missing is created by the pod's user if they may. Otherwise the nearest
-//! folder that exists is replaced, in that namespace only, by a read-only copy of its entries that
-//! also has the mount point. So a volume can be mounted at `/data` without changing the node's root
-//! directory.
+//! A mount point that is missing is created as the pod's user, if that user has permission.
+//! Otherwise the nearest folder that exists is replaced, in that namespace only, by a read-only
+//! copy of its entries that also has the mount point. So a volume can be mounted at `/data` without
+//! changing the node's root directory.
 
 use std::{
     env,

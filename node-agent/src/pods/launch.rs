@@ -1,7 +1,7 @@
-//! Everything that is decided about a run before it starts.
+//! Everything that is decided about a run (one attempt of a pod) before it starts.
 //!
-//! The launch is stored in the run's folder. The shim carries it out, and whoever cleans up after a
-//! crash reads it to learn what to undo.
+//! The launch is stored in the run's folder. The shim, the process that supervises the pod, carries
+//! it out, and whoever cleans up after a crash reads it to learn what to undo.
 
 use std::{
     collections::BTreeMap,
@@ -61,13 +61,14 @@ pub struct Launch {
     /// The MTU of that interface.
     #[prost(uint32, tag = 12)]
     pub mtu: u32,
-    /// The pod is part of a gang, and gets the node's InfiniBand or RoCE devices without asking.
+    /// Whether the pod, as part of a gang (pods that start together), gets the node's InfiniBand or
+    /// RoCE devices without asking.
     #[prost(bool, tag = 13)]
     pub shares_rdma: bool,
     /// The total memory of each of the pod's real GPUs.
     #[prost(btree_map = "string, uint64", tag = 14)]
     pub gpu_bytes: BTreeMap<String, u64>,
-    /// The folder of the pod's kept files. Empty if it keeps none.
+    /// The folder of the files that the pod keeps between attempts. Empty if it keeps none.
     #[prost(string, tag = 15)]
     pub files: String,
     /// Why that folder does not have the files of the previous attempt.
@@ -86,12 +87,12 @@ pub struct Launch {
     pub storage_classes: BTreeMap<String, String>,
 
     // The following fields apply to host processes.
-    /// The process runs as the assignment's user, rather than as the agent's.
+    /// Whether the process runs as the assignment's user, rather than as the agent's.
     #[prost(bool, tag = 20)]
     pub switch_user: bool,
     #[prost(message, repeated, tag = 21)]
     pub denied_devices: Vec<DeviceNumber>,
-    /// The process gets the mount namespace that [`super::host_view`] describes.
+    /// Whether the process gets the mount namespace that [`super::host_view`] describes.
     #[prost(bool, tag = 22)]
     pub has_own_view: bool,
 
@@ -145,7 +146,7 @@ impl Launch {
         Path::new("/run/allot").join(&self.token)
     }
 
-    /// A run that keeps no files uses its own folder for whatever it needs.
+    /// Returns the folder of the pod's kept files, or the run's own folder if it keeps none.
     pub fn files_folder(&self, run: &Folder) -> FilesFolder {
         if self.files.is_empty() {
             FilesFolder::at(run.path())

@@ -44,9 +44,10 @@ pub enum Listeners {
 
 /// How to find the processes of a pod on the node's network.
 pub enum Processes {
-    /// The descendants of this shim, for a pod that runs as host processes.
+    /// The descendants of this process, the pod's supervising shim, for a pod that runs as host
+    /// processes.
     BeneathShim,
-    /// The processes in the PID namespace that this link target from `/proc` names.
+    /// The processes in the PID namespace whose `/proc/PID/ns/pid` links have this target.
     InContainer(PathBuf),
 }
 

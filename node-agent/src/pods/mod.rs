@@ -4,7 +4,7 @@
 //! stores that in the run's [`folder`], and starts a [`shim`] process. The shim runs the pod as a
 //! container or as host processes, and outlives the agent. The agent follows the shim with
 //! [`watch`]. When the pod ends, [`release`] frees what it held. Everything that needs freeing is
-//! in the folder before it is created, so the agent can do the same after any crash.
+//! recorded in the folder before it is created, so the agent can also free it after any crash.
 
 mod console;
 mod container;
@@ -126,7 +126,7 @@ impl Pods {
         Ok(())
     }
 
-    /// Tries again to detach the networks of finished runs for which that failed.
+    /// Retries detaching the networks that are still attached to finished runs.
     pub(crate) async fn retry_detachments(&self) {
         let folders = Self::folders_in(self.home()).map(|(_, folder)| folder);
         let still_attached =

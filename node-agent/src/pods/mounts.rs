@@ -1,4 +1,5 @@
-//! The mount points that a run has under `/run`: its storage, and its network namespace.
+//! The mount points that a run (one attempt of a pod) has under `/run`: its storage, and its
+//! network namespace.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -18,7 +19,7 @@ use super::launch::Launch;
 /// points. The number is just below the ids of projects.
 pub const FETCHER_GID: u32 = 1_879_999_999;
 
-/// The absent argument of `mount`.
+/// A typed `None`, for the optional arguments of `mount`.
 pub const NONE: Option<&str> = None;
 
 /// Creates the run's folder for mount points, and returns the path of `name` in it.

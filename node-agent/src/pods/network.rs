@@ -1,9 +1,10 @@
 //! Attaching a pod's networks by CNI, and detaching them.
 //!
-//! An attachment is recorded in the run's folder before it is made, and the record is removed only
-//! once the attachment is undone. So after a crash at any point, detaching every recorded network
-//! leaks no NIC and no address. A mount point keeps the pod's namespace alive until then, since
-//! NICs could not be handed back from a namespace that had gone with the pod.
+//! An attachment is recorded in the folder of the run (one attempt of a pod) before it is made, and
+//! the record is removed only once the attachment is undone. So after a crash at any point,
+//! detaching every recorded network leaks no NIC and no address. A mount point keeps the pod's
+//! namespace alive until then, since NICs could not be handed back from a namespace that had gone
+//! with the pod.
 
 use std::{
     fs::{self, File},
@@ -32,8 +33,9 @@ const PLUGIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// The name of the mount point that keeps the namespace alive.
 const NAMESPACE_MOUNT: &str = "net";
 
-/// This error queues the pod again. It may do better on another node, or with the VXLAN ids of
-/// another attempt.
+/// The pod could not join the overlay, the private network of its gang (the pods that start
+/// together with it). This error queues the pod again, since it may do better on another node, or
+/// with the VXLAN ids of another attempt.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot join its gang's network")]
 pub struct NoOverlay;

@@ -1,4 +1,4 @@
-//! Storing and reading a run's output.
+//! Storing and reading the output of a run (one attempt of a pod).
 //!
 //! The output is stored in segment files, of which only the newest are kept. An offset counts bytes
 //! from the very beginning of the output, and each segment is named `output.N` for the offset at
@@ -98,8 +98,8 @@ impl<'a> Writer<'a> {
 
 /// Stores what it reads from the source, until the source ends.
 ///
-/// What cannot be stored is dropped, so that a full disk does not stall the program. A line in its
-/// place says how much.
+/// What cannot be stored is dropped, so that a full disk does not stall the program. A line in the
+/// output then says how many bytes were dropped.
 pub fn record(mut source: impl Read, folder: &Path, limit_bytes: u64) {
     let mut writer = Writer::new(folder, limit_bytes);
     let mut buffer = vec![0; 64 * KIB];
@@ -119,8 +119,8 @@ pub fn record(mut source: impl Read, folder: &Path, limit_bytes: u64) {
         dropped_bytes = data.len() as u64 - (writer.end - end_before);
     }
     if dropped_bytes > 0 && writer.append(gap_notice(dropped_bytes).as_bytes()).is_err() {
-        // An empty file needs no block, so its name can still say where the output should have
-        // ended.
+        // An empty file needs no block, so even on a full disk its name can record how many bytes
+        // are missing.
         create_private(&folder.join(format!("{DROPPED_PREFIX}{dropped_bytes}"))).ok();
     }
 }

@@ -1,9 +1,10 @@
 //! Choosing the ports that a pod has on its node: those that it serves on the node's network, and
 //! those that it publishes.
 //!
-//! The pod's program binds a port only some time after it was chosen. To keep two shims from
-//! choosing the same one, each binds an abstract Unix socket that is named for the port. Such a
-//! claim holds across agents, and the kernel drops it when the shim ends.
+//! The pod's program binds a port only some time after it was chosen. To keep two pods from getting
+//! the same one, each pod's shim (its supervising process) binds an abstract Unix socket that is
+//! named for the port. Such a claim holds across agents, and the kernel drops it when the shim
+//! ends.
 
 use std::{
     collections::BTreeMap,
@@ -48,7 +49,7 @@ impl Ports {
         }
         if launch.is_on_node_network() {
             for declared in &launch.assignment.served_ports {
-                // Many images ignore `PORT`, so a container keeps its number while that is free.
+                // Many images ignore `PORT`, so a container gets its declared port if that is free.
                 let preferred = if launch.engine.is_some() { Some(*declared) } else { None };
                 let port = ports
                     .claim_one_of(preferred)

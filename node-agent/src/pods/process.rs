@@ -1,4 +1,4 @@
-//! Running a pod as processes of the host, beneath its shim.
+//! Running a pod as processes of the host, beneath its shim, the process that supervises it.
 //!
 //! The shim is a subreaper, so every process of the pod stays its descendant, even a daemon. The
 //! pod has therefore ended exactly when the shim has no child left. When the main process ends, the
@@ -118,7 +118,8 @@ fn start_main(pod: &Pod, output_pipe: &PipeWriter) -> anyhow::Result<MainProcess
 
 /// Starts the program of an exec session. `stdin` is the shim's end of `streams.stdin`.
 pub fn spawn_exec(pod: &Pod, entry: &Entry, stdin: &OwnedFd, streams: Streams) -> io::Result<Pid> {
-    // The helper reads the entry from its standard input. A terminal would echo and alter it.
+    // The helper reads the entry (what to run) from its standard input. A terminal would echo and
+    // alter it.
     let (entry_reader, entry_writer) = if entry.has_terminal {
         let (reader, writer) = io::pipe()?;
         (reader.into(), writer.into())

@@ -7,8 +7,8 @@ use anyhow::{Context, ensure};
 
 use super::{launch::Launch, listeners::Listeners, shim::Pod};
 
-/// How often a replica's port is tried until it first answers. Requests may be waiting for the
-/// replica, so this is much shorter than the probe's period.
+/// How often the port of a replica (one copy of a served model) is tried until it first answers.
+/// Requests may be waiting for the replica, so this is much shorter than the probe's period.
 const STARTUP_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Returns the pod's probe. A replica whose spec has none is ready once its port takes connections.
@@ -30,7 +30,8 @@ pub fn probe_of(launch: &Launch) -> Option<Probe> {
     })
 }
 
-/// Starts the pod's probe, if it has one. The probe runs for as long as the shim does.
+/// Starts the pod's probe, if it has one. The probe runs for as long as this process, the pod's
+/// shim, does.
 pub fn start(pod: &Arc<Pod>, listeners: Arc<Listeners>) {
     let Some(mut probe) = probe_of(&pod.launch) else { return };
     let handler = probe.handler.get_or_insert_default();

@@ -24,8 +24,8 @@ pub fn are_needed(spec: &WorkloadSpec) -> bool {
         || spec.mounts().iter().any(|mount| needs_secrets(mount.source))
 }
 
-/// Encodes the secrets with their length first, so that the shim can tell if the agent died
-/// halfway.
+/// Encodes the secrets with their length first, so that the shim (the process that supervises the
+/// pod) can tell if the agent died halfway through sending them.
 pub fn framed(secrets: &PodSecrets) -> Vec<u8> {
     secrets.encode_length_delimited_to_vec()
 }

@@ -1,4 +1,5 @@
-//! Answering a request for output: from the run's folder, or from its copy on shared storage.
+//! Answering a request for the output of a run (one attempt of a pod): from the run's folder, or
+//! from its copy on shared storage.
 
 use std::{
     io,

@@ -1,7 +1,9 @@
-//! The shim's side of the starter, whose source is in `starter/`.
+//! How the shim (the process that supervises a pod) sets up the starter. The starter is a small
+//! program that runs first in a container, waits for the environment variables, and then executes
+//! the pod's command. Its source is in `starter/`.
 //!
 //! A container sees the run's `start/` folder as `/.allot`. That folder holds the starter, the
-//! pipes that carry variables to it, MPI's files and the hook library.
+//! pipes that carry variables to it, MPI's files and the hook library, by which pods share a GPU.
 
 use std::{
     fs, io,
@@ -55,8 +57,8 @@ pub fn install(pod: &Pod) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
-/// Wraps an MPI worker's command in a starter that serves the launcher. The command of any other
-/// pod is returned unchanged.
+/// Wraps an MPI worker's command in a starter that runs the commands which MPI's launcher sends.
+/// The command of any other pod is returned unchanged.
 pub fn wrap_mpi_worker(pod: &Pod, command: Vec<String>) -> Vec<String> {
     let is_worker = Peers::of(&pod.launch).is_some_and(|peers| peers.is_mpi() && peers.rank() > 0);
     if !is_worker {

@@ -1,4 +1,5 @@
-//! Finding, measuring and signalling the processes of a run, by way of `/proc`.
+//! Finding, measuring and signalling the processes of a run (one attempt of a pod), by way of
+//! `/proc`.
 //!
 //! Processes can end at any moment, so one that cannot be read is treated as gone.
 
@@ -16,8 +17,8 @@ use nix::{
 };
 use procfs::{FromRead, process::Stat};
 
-/// A shim's name in the process table. An agent also finds the shims of other versions by this
-/// name, so it must not change.
+/// The process name of a shim, the process that supervises a pod. An agent also finds the shims of
+/// other versions by this name, so the name must not change.
 pub const SHIM_NAME: &CStr = c"allot-shepherd";
 
 #[derive(Clone, Copy)]
@@ -89,7 +90,7 @@ impl Table {
         Self { children_by_parent }
     }
 
-    /// Returns the processes that no query has found beneath its root.
+    /// Returns the processes that no query has removed from the table.
     pub fn rest(self) -> impl Iterator<Item = i32> {
         self.children_by_parent.into_values().flatten().map(|process| process.pid.as_raw())
     }

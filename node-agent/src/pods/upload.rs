@@ -34,8 +34,8 @@ pub fn path(pod: &Pod) -> String {
     folder.part(Part::of_upload(&pod.launch.spec())).to_string_lossy().into_owned()
 }
 
-/// Unpacks the upload into the pod's kept files, unless there is none or an earlier attempt has
-/// done so.
+/// Unpacks the upload into the files that the pod keeps between attempts, unless there is none or
+/// an earlier attempt has done so.
 pub async fn unpack(pod: &Pod) -> anyhow::Result<()> {
     let launch = &pod.launch;
     if launch.upload_archive.is_empty() {

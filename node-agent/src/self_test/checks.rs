@@ -34,7 +34,8 @@ const POD_TIMEOUT: Duration = Duration::from_secs(60);
 /// Before time slicing is measured, two pods get this long to load the driver and compile a kernel.
 const WARM_UP_TIME: Duration = Duration::from_secs(4);
 
-/// Time slicing is measured over a whole number of plans.
+/// Time slicing is measured over a whole number of plans, the periods (`plan_ms`) within which each
+/// pod gets its share.
 const MEASURING_TIME: Duration = Duration::from_secs(6);
 const LEASE_TERMS: LeaseTerms = LeaseTerms { lease_ms: 100, plan_ms: 1000, fair: false };
 
@@ -200,7 +201,7 @@ impl Bench {
         Assignment { gpus, sharing, needs, ..Assignment::default() }
     }
 
-    /// Runs a task in a pod, and returns its answer. The pod's command starts with `wrapper`.
+    /// Runs a task in a pod, and returns its answer. `wrapper` is put before the pod's command.
     async fn run<T: DeserializeOwned>(
         &self,
         pod: Assignment,

@@ -51,7 +51,7 @@ again:
     ret;
 }";
 
-/// One batch of kernels takes 20 ms, which is well within one of the self-test's leases.
+/// One batch of kernels takes 20 ms, which is well within one of the self-test's time slices.
 const KERNEL_TIME: Duration = Duration::from_millis(2);
 const KERNELS_PER_BATCH: u32 = 10;
 

@@ -1,5 +1,5 @@
-//! Counts the kills and the swapped bytes of each pod and each GPU, for the node's samples. The
-//! counters start again when the agent does.
+//! Counts, for each pod and each GPU, the kills over GPU memory and the bytes swapped out. The
+//! counts go into the node's utilization samples. The counters start again when the agent does.
 
 use std::{collections::BTreeMap, sync::Mutex};
 
@@ -19,7 +19,7 @@ struct Key {
 pub struct Counters(Mutex<BTreeMap<Key, f64>>);
 
 impl Counters {
-    /// Adds to the run's counter, and to that of the whole GPU.
+    /// Adds to the counter of the run (one attempt of a pod), and to that of the whole GPU.
     pub fn add(&self, run: RunKey, gpu_uuid: &str, measure: Measure, amount: f64) {
         for run in [Some(run), None] {
             let key = Key { run, gpu_uuid: gpu_uuid.to_owned(), measure };

@@ -5,8 +5,9 @@
 //! and no two pods that share a GPU hold one at once.
 //!
 //! Kernels cannot be interrupted, so a lease that has expired *drains*: the pod is charged until
-//! all that it launched has run. What it overruns, it owes in the next plan, and the pods that it
-//! kept waiting are owed the same. Under fair time slicing, a pod without credit may also have the
+//! all that it launched has run. A pod that overruns owes that time in the next plan, and the pods
+//! that it kept waiting are owed the same. Under fair time slicing, a pod without credit may also
+//! have the
 //! *spare* time that no pod with credit wants.
 //!
 //! All times and credits are seconds.
@@ -60,8 +61,8 @@ enum Lease {
     Active {
         until: f64,
     },
-    /// The pod has been told to stop launching. If its work has not run by `until`, the others go
-    /// on beside it.
+    /// The pod has been told to stop launching. If its work has not run by `until`, the other pods
+    /// get leases anyway.
     Draining {
         until: f64,
     },

@@ -2,8 +2,8 @@
 //! time slicing and swap. `docs/operators/sharing.md` is the manual.
 //!
 //! [`leases`] and [`swap`] make the decisions, and do no I/O. Times in them count from the agent's
-//! start. The node's arbiter carries their decisions to the hook library in each pod, and to the
-//! driver's [`checkpoint`] functions.
+//! start. The node's arbiter (`node/arbiter.rs`) carries their decisions to the hook library, which
+//! intercepts each pod's calls to the driver, and to the driver's [`checkpoint`] functions.
 
 pub mod checkpoint;
 pub mod counters;

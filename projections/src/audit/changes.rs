@@ -1,6 +1,7 @@
 //! The values of an object's fields before and after an event.
 //!
-//! An event has only the new values, so the index keeps each object's last values beside its name.
+//! An event has only the new values, so the audit index keeps each object's last values beside its
+//! name.
 
 use allot_bus_schemas::{FieldDifference, change::Kind, units};
 use allot_domain::access::settings;

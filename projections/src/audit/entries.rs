@@ -1,4 +1,5 @@
-//! Turns an event into its entry in the history, and keeps the names that it introduces.
+//! Turns an event into its entry in the history, and remembers the names of the objects that the
+//! event creates.
 
 use allot_bus_schemas::{
     ActorType, AuditAction, AuditResult, Event, HistoryEntry, Word, change::Kind,
@@ -18,7 +19,7 @@ use crate::{
 
 /// Returns the event's record, or `None` if this version does not know the event's kind.
 ///
-/// The position and the time belong to the commit, so the caller fills those in.
+/// The entry's log position and time come from the event's commit, so the caller fills those in.
 pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
     let kind = event.change.as_ref()?.kind.as_ref()?;
     let (entity_type, entity_id) = entity_of(kind);

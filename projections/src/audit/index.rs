@@ -2,7 +2,8 @@
 //!
 //! Sled's memory and its time to open grow with its number of keys, so neither an entry nor a term
 //! has a key of its own. Entries with consecutive ids are stored in a *block*, and consecutive
-//! blocks make up a *volume*. For each volume, a *posting* lists the blocks that have a term.
+//! blocks make up a *volume*. For each volume, a *posting* lists the blocks that have a *term*,
+//! which is one value of a searchable field, such as a project's name.
 //!
 //! The postings of the last volume are only in memory, and are rebuilt from its blocks at start-up.
 //! When the next volume begins they are written once, sorted by term and cut into *pages*. A page's
@@ -56,7 +57,7 @@ struct LastVolume {
 
 pub struct Index {
     pub(super) db: CheckedDb,
-    /// This is `None` after a failed write, since it would have entries that the database lacks.
+    /// `None` after a failed write, when the postings would cover entries that the database lacks.
     last: RwLock<Option<LastVolume>>,
 }
 
@@ -123,7 +124,8 @@ impl Index {
         Ok(records)
     }
 
-    /// Reads the first block whose number is at least this. It is empty if there is none.
+    /// Reads the first block whose number is at least `number`. The result is empty if there is
+    /// none.
     pub fn block_at_or_after(&self, number: u64) -> anyhow::Result<Vec<Record>> {
         decode_block(blocks_from(&self.db, number).values().next().transpose()?)
     }

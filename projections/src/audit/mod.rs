@@ -73,8 +73,8 @@ const LINGER_POLL_INTERVAL: Duration = Duration::from_millis(10);
 const BUS_RETRY_DELAY: Duration = Duration::from_millis(200);
 
 pub struct Audit {
-    /// This is set in the background. To open, sled reads all that was written since it was last
-    /// opened, and only queries of the history need to wait for that.
+    /// The index is opened in the background, because sled first reads all that was written since
+    /// it was last opened. Only queries of the history need to wait for that.
     index: OnceLock<Index>,
     pub progress: Progress,
     unreadable: Notify,
@@ -91,14 +91,15 @@ impl Default for Audit {
 }
 
 impl Audit {
-    /// Returns the index once it has reached this position.
+    /// Returns the index once it covers the log up to the commit numbered `position`.
     pub(crate) async fn index_at(&self, position: u64) -> Result<&Index, Refusal> {
         let reached = self.progress.reach(position).await;
         let index = self.index.get().ok_or_else(|| no_space::not_open("the audit index"))?;
         reached.map(|()| index)
     }
 
-    /// Makes the service restart, which inspects the index. Returns the refusal for the query.
+    /// Makes the service restart, so that it checks the index for damage. Returns the refusal for
+    /// the query.
     pub(crate) fn report_unreadable(&self, error: &anyhow::Error) -> Refusal {
         self.unreadable.notify_one();
         Refusal::unavailable(format!(
@@ -152,7 +153,8 @@ impl Audit {
         }
     }
 
-    /// A failure is harmless, since what is not on disk is indexed again at the next start.
+    /// Writes the index to disk. A failure is harmless, since what is not on disk is indexed again
+    /// at the next start.
     pub fn flush(&self) {
         if let Some(index) = self.index.get() {
             index.db.flush().ok();
@@ -190,7 +192,8 @@ async fn open(folder: &Path, log: &Log) -> anyhow::Result<(Index, Head)> {
     Ok((index, Head::default()))
 }
 
-/// Asks until the bus answers, since an outage is no reason to throw an index away.
+/// Whether the log has the commit `head`. This asks until the bus answers, since an outage is no
+/// reason to throw an index away.
 async fn log_holds(log: &Log, head: &Head) -> bool {
     loop {
         match log.holds(head.position, head.hash).await {
@@ -200,7 +203,8 @@ async fn log_holds(log: &Log, head: &Head) -> bool {
     }
 }
 
-/// Writes records, names and head in one batch, so a crash never leaves part of a commit indexed.
+/// Writes the records, the names and `head` (the last commit indexed) in one batch, so a crash
+/// never leaves part of a commit indexed.
 fn write(
     index: &Index,
     records: Vec<Record>,
@@ -235,7 +239,8 @@ fn add_commit(
     Ok(())
 }
 
-/// Returns `None` if the index is empty, unreadable or of another layout.
+/// Returns the last commit indexed, or `None` if the index is empty, unreadable or of another
+/// layout.
 fn indexed_head(db: &CheckedDb) -> Option<Head> {
     let bytes = db.get(HEAD_KEY).ok()??;
     let (layout, head): (u32, Head) = rmp_serde::from_slice(&bytes).ok()?;

@@ -17,7 +17,7 @@ use crate::{
     facts::{Fields, Namer},
 };
 
-/// Sled's memory grows with its number of keys, so objects with consecutive ids share one.
+/// Sled's memory grows with its number of keys, so objects with consecutive ids share a key.
 const IDS_PER_GROUP: u64 = 32;
 const MAX_CACHED_GROUPS: usize = 1_000;
 
@@ -34,9 +34,10 @@ pub struct Name {
     /// The user or service account that the object is, or belongs to.
     pub owner: u64,
     pub fields: Fields,
-    /// For a login, the actor type of its owner.
+    /// For a login (a public key that stands for someone on the bus), the actor type of its owner.
     pub owner_type: i32,
-    /// For a member of a set of workloads, its number. It goes by the set's name.
+    /// For a member of a set (a job of a sweep, or a replica of a served model), its number. A
+    /// member has the name of its set.
     pub member: Option<u32>,
 }
 

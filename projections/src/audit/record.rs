@@ -1,4 +1,4 @@
-//! An entry as it is stored, and how much of it a caller may see.
+//! An entry of the audit history as it is stored, and how much of it a caller may see.
 
 use allot_bus_schemas::{AuditResult, EntityType, HistoryEntry};
 use allot_domain::access::{Grants, Noun, Permission, Place, Verb};
@@ -23,7 +23,8 @@ pub struct Record {
     /// The user or service account that the entry is about, who may always see it.
     #[prost(uint64, tag = "5")]
     pub owner: u64,
-    /// If the message names a second workload, such as a preemptor, this is that one's project.
+    /// If the message names a second workload, such as a preemptor, this is that workload's
+    /// project.
     #[prost(uint64, tag = "6")]
     pub other_project: u64,
     /// The message without that workload's name, for callers who may not see it.

@@ -2,8 +2,8 @@
 
 use allot_bus_schemas::{Event, HistoryEntry, change::Kind};
 
-/// Returns the event without hashes and sealed secrets. If the caller's `entry` for it does not
-/// show where the request came from, the event does not either.
+/// Returns the event without hashes and sealed (encrypted) secrets. If the caller's `entry` for it
+/// does not show where the request came from, the event does not either.
 pub fn redacted(mut event: Event, entry: &HistoryEntry) -> Event {
     if entry.source_ip.is_none() {
         event.origin = None;
@@ -14,7 +14,8 @@ pub fn redacted(mut event: Event, entry: &HistoryEntry) -> Event {
     event
 }
 
-/// Every kind is named, so that a new one does not compile until someone decides what it may show.
+/// Every kind of event is named, so that a new one does not compile until someone decides what it
+/// may show.
 #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 fn redact(kind: &mut Kind) {
     match kind {

@@ -1,7 +1,9 @@
 //! Finds the entries that match a filter, a page at a time.
 //!
-//! The filter's ids and moments give a range of blocks, and its terms pick candidates among those.
-//! Terms may be truncated and belong to whole blocks, so each entry is then checked in full.
+//! The audit index stores consecutive entries in blocks, and consecutive blocks in volumes. The
+//! filter's ids and period give a range of blocks. Its terms (the field values that it asks for)
+//! pick candidates among those. Terms may be truncated and belong to whole blocks, so each entry is
+//! then checked in full.
 
 use std::{cmp::Ordering, ops::RangeInclusive};
 
@@ -116,7 +118,7 @@ impl Index {
 
     /// Finds the first block whose last entry, when compared with the moment, passes `has_reached`.
     ///
-    /// Times and positions only grow, so this is a binary search.
+    /// Times and log positions only grow, so this is a binary search.
     fn first_block_reaching(
         &self,
         moment: Moment,

@@ -1,7 +1,7 @@
 //! The line that the history shows for each event.
 //!
-//! A line is shown beside the name of the event's object, so most have no subject. Lines are stored
-//! in the index, so changing one needs a new [`super::LAYOUT`].
+//! A line is shown beside the name of the event's object, so most lines have no grammatical
+//! subject. Lines are stored in the index, so changing one needs a new [`super::LAYOUT`].
 
 use std::collections::{BTreeMap, BTreeSet};
 

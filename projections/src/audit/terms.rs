@@ -1,4 +1,4 @@
-//! The terms by which the index finds entries.
+//! The terms by which the audit index finds entries.
 //!
 //! An entry that matches a filter has all of the filter's terms. The reverse need not hold.
 
@@ -11,7 +11,7 @@ const MAX_VALUE_BYTES: usize = 63;
 /// A letter that stands for a field, followed by the field's value.
 pub type Term = SmallVec<[u8; 32]>;
 
-/// An entry or a filter has at most a term for each field of [`Searchable`], and the empty one.
+/// An entry or a filter has at most a term for each field of [`Searchable`], and the empty term.
 pub type Terms = SmallVec<[Term; 8]>;
 
 /// The fields that entries and filters have in common.

@@ -25,12 +25,13 @@ const BASE_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Condition {
     Whole,
-    /// It can be read, but lacks some of what was written.
+    /// The database can be read, but lacks some of what was written.
     Incomplete,
     Unreadable,
 }
 
-/// Fails if something other than damage prevents the inspection, such as a full disk.
+/// Checks the database in `folder`. Fails if something other than damage prevents the inspection,
+/// such as a full disk.
 pub(crate) fn inspect(folder: &Path) -> anyhow::Result<Condition> {
     if !folder.exists() {
         return Ok(Condition::Whole);

@@ -101,7 +101,8 @@ fn open_sled(folder: &Path) -> sled::Result<sled::Db> {
     sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open()
 }
 
-/// Whether the database has all that was written to it. One that never had a checksum is trusted.
+/// Whether the database has all that was written to it. A database that never had a checksum is
+/// trusted.
 fn is_whole(folder: &Path) -> sled::Result<bool> {
     let flushed_writes = fs::read_to_string(folder.join(FLUSHED_FILE))
         .ok()
@@ -117,7 +118,7 @@ fn is_whole(folder: &Path) -> sled::Result<bool> {
 }
 
 impl CheckedDb {
-    /// The folder must be new, or have passed [`inspection::inspect`].
+    /// Opens the database in `folder`, which must be new, or have passed [`inspection::inspect`].
     pub fn open(folder: &Path) -> sled::Result<Self> {
         let db = open_sled(folder)?;
         let stored = Checksum::stored_in(&db)?;

@@ -17,7 +17,7 @@ use crate::views;
 
 /// Checks the named subject, or else lists everyone who may do the action.
 ///
-/// `state` is that of the moment asked about, while `grants` are the caller's present ones.
+/// `state` is the state at the moment asked about, while `grants` are the caller's permissions now.
 pub(super) fn check(
     state: &State,
     grants: &Grants,

@@ -19,25 +19,26 @@ use super::{
 };
 use crate::feed;
 
-/// This allows for the second that an agent may wait for output to appear.
+/// An agent may wait one second for output to appear before it answers, so this must be longer.
 const AGENT_TIMEOUT: Duration = Duration::from_millis(2_500);
 
 /// Returns the run's workload, provided that the sender is the node that has yet to start the run.
 ///
-/// This guards a run's secrets, upload and files, which nobody needs once it has started.
+/// A run is one attempt of one pod. This check guards its secrets, its uploaded code and its
+/// previous attempt's files, which nobody needs once the run has started.
 pub(super) fn about_to_start<'a>(
     state: &'a State,
     sender: &Sender,
     run: PodRun,
 ) -> Result<&'a Workload, Refusal> {
-    let is_due = |pod: &Pod| {
+    let awaits_start_there = |pod: &Pod| {
         Some(pod.node) == sender.node()
             && pod.attempt == run.attempt
             && pod.is_charged()
             && !pod.started
     };
     match state.workloads.get(&WorkloadId(run.workload_id)) {
-        Some(workload) if workload.pod(run.index).is_some_and(is_due) => Ok(workload),
+        Some(workload) if workload.pod(run.index).is_some_and(awaits_start_there) => Ok(workload),
         _ => Err(Refusal::not_found("this node has no such pod to start")),
     }
 }

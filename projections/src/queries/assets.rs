@@ -1,6 +1,7 @@
 //! Lists and describes assets and policies.
 //!
-//! Sealed environment variables are opened only when a single one is described.
+//! Sealed (encrypted) environment variables are decrypted only when a single asset or policy is
+//! described.
 
 use std::sync::Arc;
 
@@ -100,7 +101,7 @@ fn find_named<'a>(
     assets::find(state, grants, cluster, &name)
 }
 
-/// Names the nodes that have the asset's volume. It is empty for any other kind of asset.
+/// Names the nodes that have the asset's volume. The list is empty for any other kind of asset.
 fn nodes_with_volume(state: &State, grants: &Grants, asset: &Asset) -> Vec<String> {
     let Some(volume) = &asset.volume else { return Vec::new() };
     let nodes = state.nodes.values().filter(|node| {

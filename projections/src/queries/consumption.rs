@@ -1,6 +1,6 @@
 //! The consumption report.
 //!
-//! It replays the period through a [`Ledger`], which gives exact allocations. It then adds
+//! The report replays the period through a [`Ledger`], which gives exact allocations. It then adds
 //! idle time from the usage history, which is only sampled, and costs at the caller's prices.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -57,7 +57,7 @@ impl Sources {
         mut page: Page,
     ) -> Result<Answer, Refusal> {
         check_prices(get)?;
-        // Later pages use the first page's commit and time, so that all are of the same period.
+        // Later pages use the first page's commit and time, so that all cover the same period.
         let (last_position, now) = match page.cursor {
             Some(cursor) => (cursor.position, cursor.part.cast_signed()),
             None => (present.head.position, wall_clock()),
@@ -168,7 +168,7 @@ fn name_matches(ledger: &Ledger, wanted: &str, id: u64) -> bool {
     wanted.is_empty() || ledger.names.get(&id).is_some_and(|name| name == wanted)
 }
 
-/// Returns the time of a moment, given the state at that moment.
+/// Returns the time of a moment (a log position or a time), given the state at that moment.
 fn time_of(moment: Option<Moment>, state: &State, now: Time) -> Time {
     match moment.and_then(|moment| moment.kind) {
         Some(moment::Kind::Position(_)) => state.head.time,

@@ -25,7 +25,8 @@ use crate::{
     views::{self, non_zero},
 };
 
-/// The account has no id of its own. This also stands for the cluster of what belongs to it.
+/// Stands for the account, which has no id of its own. It is also used as the cluster id of objects
+/// that belong to the whole account, such as users.
 const ACCOUNT: u64 = 0;
 
 impl Sources {
@@ -40,7 +41,7 @@ impl Sources {
         let from = diff.from.ok_or_else(|| {
             Refusal::invalid("it is missing; give a position or a time").within("from")
         })?;
-        // The cursor has both positions, so that later pages compare the same two states.
+        // The cursor has both log positions, so that later pages compare the same two states.
         let (from, to) = match page.cursor {
             Some(cursor) => (
                 Cutoff::at(cursor.part, &present.head)?,
@@ -71,7 +72,7 @@ impl Sources {
 
 fn object_ids(state: &State) -> impl Iterator<Item = u64> {
     std::iter::once(ACCOUNT)
-        // Clusters, assets, users and the other objects of access all have stamps.
+        // Clusters, assets, users roles and the like each have a stamp: who created them, and when.
         .chain(state.stamps.keys().copied())
         .chain(state.departments.keys().map(|id| id.0))
         .chain(state.projects.keys().map(|id| id.0))
@@ -210,7 +211,8 @@ impl Facts {
             Self::new(EntityType::Cluster, ACCOUNT, &cluster.name, fields)
         } else if let Some(asset) = state.assets.get(&id) {
             let mut fields = facts::asset(asset, names);
-            // Sealed values are not compared, so only the time shows that one of them has changed.
+            // Encrypted values are not compared, so only the time shows that one of them has
+            // changed.
             let changed_at = state.stamps.get(&id).map(|stamp| format_time(stamp.updated_at));
             fields["changedAt"] = json!(changed_at);
             let cluster = state.place_or_account(asset.scope_id).cluster;

@@ -1,7 +1,7 @@
 //! Previews a command by running the real rules and scheduler on a copy of the state.
 //!
-//! Nothing is kept between pages. The cursor has the first page's position and time, and each later
-//! page repeats the whole run from those, which gives the same results.
+//! Nothing is kept between pages. The cursor has the first page's log position and time, and each
+//! later page repeats the whole run from those, which gives the same results.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -139,7 +139,7 @@ fn preview(
 ) -> Preview {
     let state = explainer.state();
     let workload = state.workloads.get(&WorkloadId(result.id));
-    // The id is not reserved, so it may go to another object.
+    // A dry run does not reserve the new object's id, so another object may get it.
     if result.result() == Outcome::Created {
         result.id = 0;
     }

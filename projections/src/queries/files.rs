@@ -1,4 +1,4 @@
-//! Tunnels to stored files, and how long nodes keep those.
+//! Tunnels to stored files, and how long nodes keep those files.
 //!
 //! `allot cp` uses such a tunnel for a volume, or for a pod that is not running. An agent uses one
 //! to fetch the files that a pod's previous attempt left on another node.
@@ -19,7 +19,7 @@ use allot_domain::{
 
 use super::{Caller, Sources, agents::about_to_start, as_of, runs::Found, tunnels::login_of};
 
-/// Each node that does not answer costs seconds, and the caller's own timeout is not far off.
+/// Each node that does not answer costs seconds, so asking more could outlast the caller's timeout.
 const MAX_NODES_ASKED: usize = 2;
 
 impl Sources {
@@ -72,7 +72,8 @@ impl Sources {
         Ok(answer)
     }
 
-    /// Finds the run of the specified attempt, or else the last one that started.
+    /// Finds the pod's run (one attempt of one pod) for `attempt`, or else its last run that
+    /// started.
     async fn run_to_copy_from(
         &self,
         state: &State,

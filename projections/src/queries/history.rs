@@ -15,7 +15,7 @@ use super::{
 use crate::audit::{Record, just_before, redacted};
 
 const MAX_ENTRIES: usize = 1_000;
-/// How long a follower's query waits for a new entry before it answers with none.
+/// How long a query with `follow` set waits for a new entry before it answers with none.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Sources {

@@ -48,7 +48,7 @@ impl Sources {
         if list.at.is_none() {
             self.add_traffic(&mut answer.workloads);
         }
-        // If the values cannot be opened, the workload is shown with them sealed.
+        // If the sealed values cannot be decrypted, the workload is shown without revealing them.
         if let Some(sealed) = sealed
             && let Ok(values) = self.vault().open(&sealed)
             && let Some(view) = answer.workloads.first_mut()
@@ -86,9 +86,11 @@ impl Sources {
         }
     }
 
-    /// Returns the answer, and the sealed values of a workload that its creator is describing.
+    /// Returns the answer, and, if the caller is describing their own workload, its sealed
+    /// (encrypted) values.
     ///
-    /// Those are opened afterwards, so that the engine is not locked while the vault is asked.
+    /// Those are decrypted afterwards, so that the scheduler engine is not locked while the control
+    /// service is asked to decrypt them.
     async fn list_with_engine(
         &self,
         present: &State,
@@ -219,7 +221,8 @@ fn answer(
     Ok(answer)
 }
 
-/// Finds the id of the named object. For an access key, `user` is its owner if not the caller.
+/// Finds the id of the named object. For an access key, `user` is its owner, which defaults to the
+/// caller.
 fn find(
     state: &State,
     grants: &Grants,

@@ -1,4 +1,4 @@
-//! Finds an object's name and place from its id.
+//! Finds an object's name, scope and cluster from its id.
 
 use allot_bus_schemas::{EntityType, Locate, Location, Refusal, Word};
 use allot_domain::{

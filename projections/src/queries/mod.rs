@@ -1,9 +1,10 @@
 //! Answers queries. This file has what all of them share, and each submodule answers one kind.
 //!
-//! A query first waits until the state has reached the log's head, so it sees every command that
-//! was acknowledged before it was sent. The caller is then authenticated and authorized against
-//! that present state, even for a question about the past, so revoking access also closes the past.
-//! A forbidden query is reported to the leader, which records it in the history.
+//! A query first waits until the state has reached the log's head (its newest commit), so it sees
+//! every command that was acknowledged before it was sent. The caller is then authenticated and
+//! authorized against that present state, even for a question about the past, so someone whose
+//! access is revoked cannot read the past either. A forbidden query is reported to the leader (the
+//! control service that writes the log), which records it in the history.
 
 mod access;
 mod agents;
@@ -59,8 +60,8 @@ use tokio::task::block_in_place;
 
 use crate::{audit::Audit, live::Live, lock, usage::Usage, vault::RemoteVault, views};
 
-/// How long a query waits for the leader to record an event. After that a refusal is sent anyway,
-/// but a tunnel is refused.
+/// How long a query waits for the leader to record an event. If the time runs out, a forbidden
+/// query is still refused, but a tunnel is not granted without its record.
 const RECORDING_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 /// Everything that queries are answered from.

@@ -1,6 +1,6 @@
 //! Tells agents the addresses of nodes and pods, which they need for their pods' firewalls.
 //!
-//! An agent sends the digest of the map that it has, and gets a map only if that has changed.
+//! An agent sends the digest of the map that it has, and gets a new map only if it differs.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -1,4 +1,4 @@
-//! Reading a run's output from the node that keeps it.
+//! Reading the output of a run (one attempt of one pod) from the node that keeps it.
 
 use std::sync::Arc;
 
@@ -37,8 +37,8 @@ impl Sources {
         };
         let output = match self.output_of(state, cluster, &found, &request).await {
             Ok(output) => output,
-            // A follower is told what it has missed, and goes on to the next attempt rather than
-            // waiting for a dead node.
+            // A client that follows the output is told what it has missed, and goes on to the next
+            // attempt rather than waiting for a dead node.
             Err(refusal)
                 if read.wait
                     && !found.is_live

@@ -15,7 +15,7 @@ const ITEM_OVERHEAD_BYTES: usize = 4;
 /// Where a page starts. Clients treat its text as opaque.
 #[derive(Clone, Copy, Default)]
 pub struct Cursor {
-    /// The commit that every page reflects.
+    /// The number of the commit that every page reflects.
     pub position: u64,
     /// The id of the page's first object, or its index in a list of items that have no ids.
     pub id: u64,

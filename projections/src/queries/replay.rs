@@ -1,4 +1,4 @@
-//! Rebuilding the state from the log alone, and comparing it with the projection's.
+//! Rebuilding the state from the log alone, and comparing it with the state that this service uses.
 
 use allot_bus_schemas::{Answer, Refusal, Replay, ReplayResult};
 use allot_domain::{Head, State};
@@ -29,7 +29,7 @@ impl Sources {
         let projected_digest = block_in_place(|| digest(&projected.state));
         let digest = block_in_place(|| digest(&rebuilt));
 
-        // The replay read from one replica, so it says nothing of the others.
+        // The replay read one NATS server's copy of the log, so the others are checked here.
         let scrubbed = self.log.scrub(|_| true).await;
         let mut warnings = self.log.replica_warnings();
         if let Err(refusal) = scrubbed {

@@ -1,8 +1,8 @@
 //! Answers the gateway, which proxies requests to workloads.
 //!
-//! It asks three things: whether someone may reach a workload's port (`visit`), which pods serve
-//! that port (`route`), and for a tunnel to one of them (`connect`). A route query is a long poll,
-//! which is answered as soon as the route differs from the one that the gateway has.
+//! The gateway asks three things: whether someone may reach a workload's port (`visit`), which pods
+//! serve that port (`route`), and for a tunnel to one of them (`connect`). A route query is a long
+//! poll, which is answered as soon as the route differs from the one that the gateway has.
 
 use std::time::Duration;
 
@@ -26,7 +26,8 @@ const ROUTE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A waiting query recomputes its route no more often than this, however many commits there are.
 const MIN_ROUTE_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Stands for a service's serving port, whose number may differ from one revision to the next.
+/// Stands for an inference workload's serving port, whose number may differ from one revision to
+/// the next.
 const SERVING_PORT: u32 = 0;
 
 impl Sources {

@@ -87,6 +87,8 @@ impl Sources {
     }
 
     /// Finds the part of a workload that has the pod with this number, and the pod's index there.
+    /// The parts of a sweep or a served model are its members (jobs or replicas). Any other
+    /// workload is its own only part.
     ///
     /// Without a number it finds the first pod, or that of the last replica if none is left.
     pub(super) async fn find_part(
@@ -187,7 +189,8 @@ impl Sources {
         Ok(Some(PastRun { attempt, placed_at: entry.time, node, node_name, was_lost: false }))
     }
 
-    /// Finds a workload as it was just before its removal. The id 0 stands for the last removed.
+    /// Finds a workload as it was just before its removal. With the id 0, it finds the one that was
+    /// removed last.
     async fn find_removed(
         &self,
         present: &State,
@@ -208,7 +211,8 @@ impl Sources {
         Ok(workload.map(|workload| Found { workload, state: before.state.clone(), is_gone: true }))
     }
 
-    /// Returns the entry that follows the first `skip` that match both the filter and `is_wanted`.
+    /// Skips `skip` of the entries that match both the filter and `is_wanted`, and returns the
+    /// next.
     async fn nth_entry(
         &self,
         present: &State,

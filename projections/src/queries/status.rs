@@ -39,7 +39,8 @@ impl Sources {
         Answer { status: Some(status), ..as_of(&present.head) }
     }
 
-    /// Lists the bus's servers. `names` has those that hold the log and are up, the leader first.
+    /// Lists the bus's servers. `names` has the NATS servers that hold the log and are up, with
+    /// their leader first.
     fn bus_components(&self, announced: Vec<Component>, names: &[String]) -> Vec<Component> {
         let connected = [self.bus.internal.server_info().server_name];
         let names = if names.is_empty() { &connected[..] } else { names };

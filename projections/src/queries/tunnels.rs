@@ -72,7 +72,8 @@ impl Sources {
         ))
     }
 
-    /// Offers the pod's agent a tunnel between the pod and `login`.
+    /// Offers the pod's agent a tunnel between the pod and `login`, the bus identity of the other
+    /// end.
     pub(super) async fn offer_to_pod(
         &self,
         state: &State,
@@ -174,7 +175,7 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Tells an agent whether the user of an open tunnel would still be given it.
+/// Tells an agent whether the user of an open tunnel would still be granted that tunnel.
 ///
 /// Only revoked access fails this check. A pod that goes away closes its tunnels by itself.
 pub(super) fn check(state: &State, agent: &Sender, tunnel: &Tunnel) -> Result<(), Refusal> {

@@ -1,4 +1,4 @@
-//! Storing a folder for workloads to start in, and giving it to their nodes.
+//! Uploads: storing a user's folder for workloads to start in, and sending it to their nodes.
 
 use allot_bus_schemas::{
     Answer, EntityType, ReadUpload, Refusal, UploadPart, limits::UPLOAD_PART_BYTES,

@@ -1,4 +1,5 @@
-//! Answers queries for usage metrics: at one moment from a survey, or over a period from the store.
+//! Answers queries for usage metrics: at one moment from a [`Survey`] of all objects, or over a
+//! period from the stored usage history.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +22,8 @@ use crate::usage::{Detail, Key, Survey};
 
 const MAX_POINTS: u32 = 1_000;
 
-/// This limits a period's values over all its points and all parts of the object.
+/// The most values in an answer about a period, counted over all points and all parts of the
+/// object, such as its pods.
 const MAX_VALUES: usize = 1_000_000;
 
 struct UsageQuery<'a> {
@@ -29,7 +31,7 @@ struct UsageQuery<'a> {
     grants: &'a Grants,
     cluster: ClusterId,
     get: &'a GetUsage,
-    /// The metrics to show. If it is empty, all are shown.
+    /// The metrics to show. If the list is empty, all are shown.
     metrics: Vec<Measure>,
 }
 
@@ -114,7 +116,8 @@ impl Sources {
 }
 
 impl UsageQuery<'_> {
-    /// Returns the kind of object whose ids the keys at the query's level have.
+    /// Returns the kind of object that an id refers to at the query's level. For example, the level
+    /// `Gpu` is keyed by the id of a node.
     fn kind(&self) -> EntityType {
         match self.get.level() {
             Level::Unspecified | Level::Cluster => EntityType::Cluster,
@@ -205,7 +208,7 @@ impl UsageQuery<'_> {
 
     /// Returns a view with the key's names and no values.
     ///
-    /// It is `None` if the object does not exist, is hidden, or is in another cluster.
+    /// Returns `None` if the object does not exist, is hidden, or is in another cluster.
     fn empty_view(&self, key: Key) -> Option<UsageView> {
         let Key { id, level, part } = key;
         let state = self.state;

@@ -1,11 +1,12 @@
 //! Carries the usage history from the projections services to a backup, and back.
 //!
-//! Both ways it travels as length-delimited [`Entry`] messages, cut into chunks that fit the bus.
-//! An empty chunk marks the end.
+//! In both directions the history travels as length-delimited [`Entry`] messages, cut into chunks
+//! that fit the bus. An empty chunk marks the end.
 //!
 //! - For a backup, each service offers an inbox, and answers each request there with a chunk.
 //! - A restore may run while the services are down, so it leaves the chunks in a stream. Each
-//!   service reads that stream when it starts, and whenever an end is published.
+//!   service reads that stream when it starts, and whenever a restore publishes its empty last
+//!   chunk.
 //!
 //! Two histories are merged by keeping whichever entry covers more time. Merging twice therefore
 //! changes nothing, and a service that has lost its history cannot erase anything from a backup.
@@ -37,7 +38,7 @@ const RESTORED_SUBJECT: &str = "allot.usage.restored";
 /// JetStream's replies encode a chunk in a third more bytes, which is still within the bus's 1 MiB.
 const CHUNK_BYTES: usize = 512 * KIB;
 
-/// A service that is up makes its offer from memory.
+/// An offer is a service's reply to a backup. A service that is up sends it from memory.
 const FIRST_OFFER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// After the first offer, the others are only a network hop behind.
@@ -46,7 +47,7 @@ const NEXT_OFFER_TIMEOUT: Duration = Duration::from_millis(300);
 /// The stream stores a chunk a moment after subscribers get it.
 const STORE_DELAY: Duration = Duration::from_millis(300);
 
-/// A backup reads one service after another, each of which may have 3 GiB.
+/// A backup reads one service after another, each of which may have 3 GiB of history.
 const OFFER_LIFETIME: Duration = Duration::from_secs(600);
 
 /// A waiting offer costs only a subscription, so this allows for many interrupted backups.
@@ -128,7 +129,7 @@ pub async fn offers(internal: &Client, progress: &Progress) -> anyhow::Result<Ve
 }
 
 impl Offer {
-    /// Calls `each` with every entry, in order of tier and time.
+    /// Calls `each` with every entry, in order of tier (minutes, hours, days) and time.
     pub async fn read(
         &self,
         internal: &Client,
@@ -159,8 +160,8 @@ pub async fn restore(
         num_replicas: log.replicas,
         ..Config::default()
     };
-    // There is usually no stream to delete. If one survives, creating it either fails or finds it,
-    // and readers ignore a stream that lacks its beginning.
+    // There is usually no stream to delete. If deleting fails, `create_stream` either fails too or
+    // returns the old stream. Readers ignore a stream whose first chunks are gone.
     log.jetstream.delete_stream(STREAM).await.ok();
     log.jetstream.create_stream(config).await?;
     let mut packer = Packer::new(entries);

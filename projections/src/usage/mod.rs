@@ -3,7 +3,8 @@
 //! Agents send samples of their nodes. Every few seconds the recorder combines the latest samples
 //! with the state into a [`Survey`] of every object, multiplies each value by the time since the
 //! last survey, and adds it to the current minute's [`Integrals`]. Each finished minute goes to the
-//! store. Integrals can be added up, so the mean over any period is one sum divided by its time.
+//! store. Integrals can be added up, so the mean over any period is their sum divided by the time
+//! that they cover.
 //!
 //! Samples are not in the log, so each projections service keeps a history of its own, which cannot
 //! be rebuilt. A crash loses at most the current minute.
@@ -46,7 +47,8 @@ const STALE_AFTER: Duration = Duration::from_millis(3 * SAMPLE_MS);
 /// This is enough for a node with a thousand pods.
 const MAX_SAMPLE_BYTES: usize = 256 * allot_bus_schemas::limits::KIB;
 
-/// Each try logs an error, but each minute without the store is a gap in the history.
+/// A compromise: each failed try to open the store logs an error, but each minute without the store
+/// is a gap in the history.
 const MAX_OPEN_RETRY_DELAY: Duration = Duration::from_secs(30);
 
 /// This is short, because backups and restores of the history also wait until the log is read.
@@ -55,8 +57,8 @@ const LOG_RETRY_DELAY: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct Usage {
     samples: Mutex<BTreeMap<NodeId, ReceivedSample>>,
-    /// This is set in the background. A large store is slow to open, and only queries about the
-    /// past need to wait for it.
+    /// The recorder is opened in the background. A large store is slow to open, and only queries
+    /// about the past need to wait for it.
     recorder: OnceLock<Mutex<Recorder>>,
 }
 
@@ -67,7 +69,7 @@ struct ReceivedSample {
 
 struct Recorder {
     store: Store,
-    /// The time that `unwritten` covers. It always lies within one minute of the clock.
+    /// The time that `unwritten` covers. It always lies within a single calendar minute.
     span: Range<Time>,
     unwritten: Integrals,
     /// An error from the store. It ends the service, which inspects the store when it restarts.
@@ -146,9 +148,11 @@ impl Recorder {
         Ok(found)
     }
 
-    /// Counts the survey for the time since the last one, splitting that where a minute ends.
+    /// Records the survey's values as having held since the previous survey. That time is split
+    /// where a minute ends.
     ///
-    /// If the service was held up or the clock has jumped, it counts for at most [`STALE_AFTER`].
+    /// If the service was held up or the clock has jumped, the survey counts for at most
+    /// [`STALE_AFTER`].
     fn add_survey(&mut self, survey: &Survey, now: Time) {
         let mut since = self.span.end.clamp(now - STALE_AFTER.as_millis() as Time, now);
         while since < now {

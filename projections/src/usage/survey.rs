@@ -1,7 +1,7 @@
 //! Every object's metrics at one moment, from the state and the nodes' latest samples.
 //!
-//! Metrics add up along two paths. What hardware has and does goes from a GPU to its node, pool and
-//! cluster. What a pod uses goes to its workload, project and department.
+//! Metrics add up along two paths. Hardware capacity and activity are summed from a GPU to its
+//! node, pool and cluster. What a pod uses is summed into its workload, project and department.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -47,7 +47,7 @@ pub struct Key {
     /// | `ProjectPool`, `DepartmentPool` | The pool's id |
     /// | `Gpu` | The GPU's number on its node |
     /// | `Pod` | The pod's number |
-    /// | `PodGpu` | The pod's number, and the GPU's index among the pod's |
+    /// | `PodGpu` | The pod's number, and the GPU's index among the pod's GPUs |
     /// | `Unspecified` | The ids of a department, a pool and a user |
     pub part: [u64; 3],
 }
@@ -182,7 +182,8 @@ impl Survey {
             }
             node_values.add(&values);
             if in_detail {
-                // This comes last, because the node has already counted it from its pods.
+                // The allocation is added only after the node's sum, because the node has already
+                // counted it from its pods.
                 let allocated = held.and_then(|held| held.get(Measure::GpusAllocated));
                 values.put(Measure::GpusAllocated, allocated.unwrap_or(0.0));
                 self.0.insert(Key::part(Level::Gpu, node.id.0, gpu.number), values);
@@ -226,7 +227,8 @@ impl Survey {
             let allocated_bytes = gpu_bytes(workload.shape().pod(pod.index), memory_bytes);
             share.put(Measure::GpuMemoryAllocatedBytes, allocated_bytes as f64);
             used.add(&share);
-            // This stays out of `used`, because queues take their allocations from the state.
+            // The allocation stays out of `used`, because projects and departments take theirs from
+            // the state.
             share.put(Measure::GpusAllocated, charge);
             shares.push(share);
         }
@@ -264,7 +266,8 @@ impl Survey {
         if let Some(bytes) = limits.memory_bytes {
             used.put(Measure::MemoryLimitBytes, bytes as f64);
         }
-        // The pods of a set's members are filed under the set.
+        // The pods of a sweep's jobs, or of a served model's replicas, are filed under the workload
+        // that the user submitted.
         let id = workload.named_id().0;
         let number = workload.pod_number(pod.index);
         self.add([Key::whole(Level::Workload, id), Key::part(Level::Pod, id, number)], &used);

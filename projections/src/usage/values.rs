@@ -1,4 +1,4 @@
-//! The metrics of one object, and how those of its parts add up to them.
+//! The metrics of one object, and how they are added up from the metrics of its parts.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use allot_domain::{Amounts, UNLIMITED};
 const SAMPLED: std::ops::Range<i32> = 1..40;
 const PERCENTAGES: std::ops::Range<i32> = 20..40;
 
-/// No machine has this much of anything, and a whole cluster's sums over years stay finite.
+/// No machine has this much of anything. The bound keeps a whole cluster's sums over years finite.
 const MAX_SAMPLED_VALUE: f64 = 1e18;
 
 #[derive(Clone, Default)]

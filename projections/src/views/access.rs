@@ -81,7 +81,8 @@ pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Ident
     })
 }
 
-/// Explains why the rules of the member's groups do not apply. It is empty if nothing is wrong.
+/// Explains why the access rules of a user's groups do not apply. The text is empty if nothing is
+/// wrong.
 fn groups_warning(state: &State, member: &Member) -> String {
     let warning = match member.claims.as_ref().map(|claims| claims.groups_claim()) {
         Some(GroupsClaim::Overflowed) => {

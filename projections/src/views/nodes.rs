@@ -104,7 +104,8 @@ impl Objects<'_> {
         views.collect()
     }
 
-    /// Returns the allocations by GPU number. A holder that the caller may not see has no names.
+    /// Returns the allocations by GPU number. If the caller may not see a holder's workload, its
+    /// project and workload names are left out.
     fn gpu_allocations(&self, node: &Node) -> BTreeMap<u32, GpuAllocation> {
         let state = self.state();
         let mut allocations: BTreeMap<u32, GpuAllocation> = BTreeMap::new();

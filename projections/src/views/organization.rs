@@ -99,7 +99,8 @@ impl Objects<'_> {
         })
     }
 
-    /// Returns the queue of a project or a department in each pool where it has one.
+    /// Returns the queues of the project or department with this id: its quota, fair share and use
+    /// in each pool.
     fn queues(&self, id: u64) -> Vec<QueueView> {
         let state = self.state();
         let queue = |pool: &PoolId| {

@@ -1,7 +1,7 @@
 //! The views of workloads and their pods.
 //!
-//! A set, such as a service or a sweep, has no pods itself. Its view adds up its members, which the
-//! state calls its parts. Any other workload is its own only part.
+//! A set, such as an inference service or a sweep, has no pods itself. Its view adds up its members
+//! (replicas or jobs), which the state calls its parts. Any other workload is its own only part.
 
 use allot_bus_schemas::{
     Component, EvictionView, Phase, PodStatus, PodView, Tally, WorkloadView,
@@ -146,7 +146,8 @@ pub(crate) fn add_urls(view: &mut WorkloadView, cluster: &str, gateway: &Compone
     };
 }
 
-/// Between two attempts, a workload shows only the pods of the last one that have not ended yet.
+/// Between two attempts, a workload shows only those pods of the last attempt that have not ended
+/// yet.
 fn shown_pods(workload: &Workload) -> impl Iterator<Item = &Pod> {
     let between_attempts =
         matches!(workload.stage, Stage::Waiting | Stage::Held | Stage::Suspended);

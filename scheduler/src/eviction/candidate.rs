@@ -19,7 +19,8 @@ pub struct Candidate<'a> {
     /// The replica to evict, or `None` for the whole workload.
     pub replica: Option<u32>,
     pub key: VictimKey,
-    /// Whether it backfills the node being considered, and the preemptor has reserved that node.
+    /// Whether it is backfill on the node being considered: the preemptor (the waiting workload)
+    /// has reserved that node, and the candidate only uses it in the meantime.
     pub is_backfill: bool,
     /// What its project gets back.
     pub releases: Amounts,
@@ -28,7 +29,8 @@ pub struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// Whether its workload can be evicted in parts. Only then can other candidates overlap it.
+    /// Whether its workload can be evicted in parts. Only then can other candidates overlap this
+    /// one.
     pub fn has_extra_replicas(&self) -> bool {
         self.allocation.extra_replicas > 0
     }
@@ -39,7 +41,8 @@ impl Candidate<'_> {
             && (self.replica.is_none() || other.replica.is_none() || self.replica == other.replica)
     }
 
-    /// Returns what it releases that the `earlier` candidates have not released already.
+    /// Returns what this candidate releases that the `earlier` candidates have not released
+    /// already.
     pub fn releases_after(&self, earlier: &[&Self]) -> Amounts {
         if !self.has_extra_replicas() {
             return self.releases;
@@ -48,7 +51,8 @@ impl Candidate<'_> {
         self.releases - overlapping.map(|other| other.releases).sum()
     }
 
-    /// Adds its pods on the node to `free`, except those that `earlier` candidates have freed.
+    /// Adds the capacity of the candidate's pods on the node to `free`, except those that `earlier`
+    /// candidates have freed.
     pub fn vacate(&self, host: &Host, free: &mut Capacity, earlier: &[&Self]) {
         let shape = self.workload.shape();
         for pod in &self.pods_on_node {
@@ -67,8 +71,8 @@ impl<'a> Search<'a> {
     /// Describes a workload, or one replica of it, as a candidate that is not tied to a node.
     ///
     /// Returns `None` if it cannot be evicted whatever its queue holds: it is not preemptible, has
-    /// not had its minimum runtime, was consolidated too recently, is exempt, or is a replica that
-    /// the workload needs for its minimum.
+    /// not had its minimum runtime, was restarted by consolidation too recently, is exempt from
+    /// this search, or is a replica that the workload needs for its minimum.
     pub(super) fn candidate(
         &self,
         workload: &'a Workload,

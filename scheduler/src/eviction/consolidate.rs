@@ -1,8 +1,9 @@
 //! Consolidation: defragmenting a pool by restarting preemptible work on other nodes.
 //!
-//! This helps when the pool has enough free in total, but not on the same nodes. It is an ordinary
-//! search for victims, followed by a new placement for each victim. The plan is used only if every
-//! victim has one, so no workload loses its capacity, only the progress since its last checkpoint.
+//! Consolidation helps when the pool has enough free in total, but not on the same nodes. It is an
+//! ordinary search for victims, followed by a new placement for each victim. The plan is used only
+//! if every victim gets a placement, so no workload loses its capacity, only the progress since its
+//! last checkpoint.
 
 use std::cmp::Reverse;
 
@@ -12,7 +13,8 @@ use allot_domain::{Amounts, WorkloadId, workloads::Workload};
 use super::{Mode, Plan, Preemptor, candidate::Candidate, search::Search};
 use crate::{index::Host, placement::Placer};
 
-/// How many searches are tried. Each exempts the victim that the one before could not place.
+/// How many searches are tried. Each leaves alone the victim that the previous search could not
+/// place elsewhere.
 const MAX_ATTEMPTS: usize = 8;
 
 /// A restart costs a job its progress since the last checkpoint, and few jobs go longer than this
@@ -27,8 +29,8 @@ impl Preemptor<'_> {
 
     pub fn plan_consolidation(&self) -> Option<Plan> {
         let pool = self.placer.pool;
-        // Restarting frees nothing overall, so the pool must have enough free already. Its free
-        // fractions are rounded down, by at most a millionth for each GPU.
+        // Restarting frees nothing overall, so the pool must have enough free already. The free
+        // part of each GPU is rounded down, by at most a millionth of a GPU.
         let max_rounding = (pool.capacity.gpu() / u128::from(GPU)) as u64;
         let free = pool.free + Amounts::new(max_rounding, 0, 0);
         if !pool.rules.consolidation || self.request.above(&free).is_some() {
@@ -61,7 +63,7 @@ impl Search<'_> {
     }
 
     /// Finds a new placement for every victim, the largest first. The error is the first victim
-    /// that has none.
+    /// that cannot be placed.
     fn relocate_victims(&mut self) -> Result<Vec<Placement>, WorkloadId> {
         let mut victims: Vec<_> =
             self.victims.iter().map(|victim| victim.candidate.clone()).collect();
@@ -90,8 +92,8 @@ impl Search<'_> {
         let all_pods: Vec<_> = (0..shape.pods_with(workload.replicas())).collect();
         let mut placed = placer.place(&mut self.overlay, &all_pods, None)?;
 
-        // It may be charged more on the new GPUs, or a limit may have been lowered since it
-        // started.
+        // The victim may count for more against its quota on the new GPUs, or a limit may have been
+        // lowered since it started.
         let charge = placer.charge(&placed);
         for usage in pool.caps(placer.project, shape) {
             let mut usage = usage.without(victim.releases);

@@ -6,10 +6,11 @@
 //! node, and the search takes the node where that costs least. Then [`reprieve`] drops every victim
 //! that the finished placement does not need. The result is a [`Plan`].
 //!
-//! A search only changes its own overlay, so nothing is evicted unless all of the preemptor then
-//! fits. Each victim is checked against the totals that the victims before it leave, so a queue
-//! stops losing work once it is back at its fair share. The search is greedy with a few retries,
-//! and can miss a plan that exists for a gang.
+//! A search only changes its own overlay, a scratch copy of the free capacity, so nothing is
+//! evicted unless all of the preemptor then fits. Each victim is checked against the totals that
+//! the victims before it leave, so a queue (a project or department in one pool) stops losing work
+//! once it is back at its fair share. The search is greedy with a few retries, and can miss a plan
+//! that exists for a gang.
 
 mod candidate;
 mod consolidate;
@@ -35,7 +36,7 @@ use crate::{
     placement::Placer,
 };
 
-/// How often a failed search for a gang is tried again.
+/// How many times a failed search for a gang is tried again.
 const MAX_GANG_RETRIES: usize = 4;
 
 /// A search that failed with more victims than this is not tried again without its first victim.
@@ -46,7 +47,7 @@ pub struct Preemptor<'a> {
     pub state: &'a State,
     pub index: &'a Index,
     pub placer: Placer<'a>,
-    /// The least that it would be charged in this pool.
+    /// The least that the workload would count against its quota and limits in this pool.
     pub request: Amounts,
     pub now: Time,
     /// Receives the time from which work that is protected for now may be evicted.

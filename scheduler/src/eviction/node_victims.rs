@@ -1,10 +1,11 @@
 //! Finding the victims that would let one more pod onto one node.
 //!
-//! The node's candidates are taken in order of rank until the pod fits, and those that turn out not
-//! to be needed are then put back. This can fail although a solution exists: reclaim stops once a
-//! queue is back at its share, so evicting its small workloads first can protect the large one that
-//! is in the way. In that case each candidate is tried as the final victim, and others are taken
-//! only while that one stays evictable.
+//! The node's candidates for eviction are taken in order of rank, the most expendable first, until
+//! the pod fits, and those that turn out not to be needed are then put back. This can fail although
+//! a solution exists: reclaim stops once a project or department is back at its fair share, so
+//! evicting its small workloads first can protect the large one that is in the way. In that case
+//! each candidate is tried as the final victim, and others are taken only while that one stays
+//! evictable.
 
 use allot_bus_schemas::PodNeeds;
 use allot_domain::workloads::{Pod, Workload};
@@ -57,15 +58,16 @@ impl<'a> Search<'a> {
     }
 
     /// Whether the victims that were found for a node are as good after evictions on other nodes.
-    /// Those of elastic workloads are always found again, since they may have lost replicas there.
+    /// Victims from elastic workloads are always searched for again, since those workloads may have
+    /// lost replicas on the other nodes.
     pub(super) fn are_still_valid(&self, victims: &NodeVictims<'a>) -> bool {
         let candidates: Vec<_> = victims.candidates.iter().collect();
         !candidates.iter().any(|candidate| candidate.has_extra_replicas())
             && self.highest_rank(&candidates) == Some(victims.rank)
     }
 
-    /// Takes candidates tier by tier until the pod fits, and then puts back those that were not
-    /// needed. If `last` is given, it is the final victim.
+    /// Takes candidates by [`Tier`] (the reason that allows the eviction) until the pod fits, and
+    /// then puts back those that were not needed. If `last` is given, it is the final victim.
     fn choose<'c>(
         &self,
         host: &Host,
@@ -114,8 +116,8 @@ impl<'a> Search<'a> {
         Some(chosen)
     }
 
-    /// Removes from `chosen` the candidates that the pod fits beside, the least expendable first.
-    /// `free` is the node's capacity with all of them gone.
+    /// Removes from `chosen` each candidate that can stay while the pod still fits, the least
+    /// expendable first. `free` is the node's capacity with all of them gone.
     fn put_back_unneeded(
         &self,
         host: &Host,
@@ -239,7 +241,7 @@ impl<'a> Search<'a> {
             consider(workload, None, workloads_pods);
         }
 
-        // A consolidated workload keeps its capacity, so its project's standing does not matter.
+        // A consolidated workload keeps its capacity, so its project's fair share does not matter.
         ranked.sort_by_key(|(rank, _)| match rank.tier {
             Tier::Consolidated => Rank { project_order: 0, ..*rank },
             _ => *rank,

@@ -12,7 +12,7 @@ use super::{
 use crate::index::Update;
 
 pub struct Plan {
-    /// Where the preemptor starts once the victims have stopped.
+    /// Where the preemptor (the waiting workload) starts once the victims have stopped.
     pub placement: Placement,
     /// An eviction that lists `pods` takes only those from an elastic workload.
     pub evictions: Vec<Eviction>,
@@ -39,8 +39,8 @@ impl Search<'_> {
             if is_whole && candidate.replica.is_some() {
                 continue;
             }
-            // The policy is asked again, to get the figures without the victims that were
-            // reprieved.
+            // The policy is asked again, to get the figures without the victims that the search
+            // chose and later dropped as unnecessary.
             let justification =
                 self.policy.justify(candidate, &released).unwrap_or(rank.tier.into());
             let releases = if is_whole { candidate.allocation.held } else { candidate.releases };
@@ -70,9 +70,11 @@ impl Search<'_> {
         evictions
     }
 
-    /// A pod on another workload's reserved node is backfill, unless it replaces a pod that was not
-    /// backfill. Otherwise the eviction would hand that pod's capacity to the reservation's owner.
-    /// Replacing backfill earns no such exception, or the owner could be kept waiting for ever.
+    /// A node can be reserved for a workload that has waited long, the reservation's owner. Another
+    /// workload's pod there is backfill (`guest_of`), which the owner may evict, unless it replaces
+    /// a pod that was not backfill. Otherwise the eviction would hand that pod's capacity to the
+    /// reservation's owner. Replacing backfill earns no such exception, or the owner could be kept
+    /// waiting for ever.
     fn inherit_standing_on_reserved_nodes(&mut self) {
         let hosts = &self.preemptor.placer.pool.hosts;
         let mut owners = BTreeSet::new();

@@ -1,10 +1,12 @@
-//! The rules of eviction: which work a preemptor may evict, and in which order.
+//! The rules of eviction: which work a preemptor (a waiting workload) may evict, and in which
+//! order.
 //!
 //! Only preemptible work that has had its minimum runtime is considered. Within its own project,
 //! the preemptor may evict work of a lower priority. From other projects it may *reclaim*, but only
-//! if its project stays within its fair share. Reclaim compares the two queues at which the paths
-//! of preemptor and victim part: the two projects within a department, and otherwise the two
-//! departments. The owner of a reservation may also evict the pods that backfill its nodes.
+//! if its project stays within its fair share. Reclaim compares two queues: the projects of
+//! preemptor and victim if they are in the same department, and otherwise their departments. A
+//! workload that has reserved nodes may also evict their *backfill*, the pods that use those nodes
+//! in the meantime.
 //!
 //! Every answer takes into account what the victims so far have [`Released`]. A victim's [`Tier`]
 //! can therefore rise as the search goes on, or the victim can become protected.
@@ -35,20 +37,21 @@ pub enum Mode {
 /// Why a victim may be evicted. Victims are taken in the order of these variants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
-    /// It backfills a node that the preemptor has reserved.
+    /// The victim backfills a node that the preemptor has reserved.
     #[default]
     Backfill,
-    /// It starts again on other nodes.
+    /// The victim starts again on other nodes.
     Consolidated,
     /// The compared queue is above its fair share, and so is the victim's project.
     ProjectAboveShare,
     /// The victim's department is above its fair share, although its project is not.
     DepartmentAboveShare,
-    /// The compared queue is above its quota, and the preemptor's stays within its quota.
+    /// The compared queue is above its quota, and the preemptor's queue stays within its quota.
     AboveQuota,
-    /// It has an unlimited quota of the CPU or memory that the preemptor's quota guarantees.
+    /// The victim's quota of CPU or memory is unlimited, and the preemptor needs that resource
+    /// within a finite quota.
     UnlimitedQuota,
-    /// It is in the preemptor's project, and has a lower priority.
+    /// The victim is in the preemptor's project, and has a lower priority.
     LowerPriority,
 }
 
@@ -304,6 +307,8 @@ impl<'a> Policy<'a> {
         let pool = self.preemptor.placer.pool;
         let request = &self.preemptor.request;
         let victims_queues = pool.queues(ProjectId(project.id))?;
+        // The two queues that are compared: `taker` on the preemptor's side, `giver` on the
+        // victim's.
         let (taker, giver) = if victims_queues.department.id == self.queues.department.id {
             (self.queues.project, project)
         } else {
@@ -333,7 +338,7 @@ impl<'a> Policy<'a> {
             return Some(justification(tier, resource, &giver.share));
         }
 
-        // The remaining tiers are only for a taker that stays within its quota.
+        // The remaining tiers apply only if the preemptor's queue stays within its quota.
         if !taker.held.stays_within(request, &taker.terms.quota) {
             return None;
         }
@@ -353,7 +358,7 @@ impl<'a> Policy<'a> {
         Some(justification(Tier::UnlimitedQuota, resource, &(held - shortfall)))
     }
 
-    /// Whether the final charge is still within the preemptor's quota and entitlement. Those were
+    /// Whether the final charge is still within the preemptor's quota and fair share. Those were
     /// tested with the request, and on smaller GPUs the charge can be higher than that. Limits are
     /// left to [`Self::overrun`], because evictions change what counts against them.
     pub fn allows_charge(&self, charge: &Amounts) -> bool {
@@ -373,7 +378,8 @@ impl<'a> Policy<'a> {
         let Queues { project, department } = self.queues;
         let mut project_max = project.terms.limit;
         if self.mode == Mode::ReclaimAndPriority && !self.is_entitled {
-            // Without entitlement, a project may swap its work for more urgent work, but not grow.
+            // A project that would exceed its fair share may swap its work for more urgent work,
+            // but not grow.
             for resource in RESOURCES {
                 if project.terms.quota[resource] != UNLIMITED {
                     project_max[resource] = project_max[resource].min(project.held[resource]);
@@ -396,9 +402,9 @@ impl<'a> Policy<'a> {
 /// Whether a project's quota protects its work from reclaim. `giver` is whichever of its two
 /// `queues` is being compared.
 ///
-/// A project within its quota is protected, unless that quota cannot be honoured: its department
-/// has promised more than it has and holds more than it has, or a GPU quota is unlimited. An
-/// unlimited quota protects no more than the fair share.
+/// A project within its quota is protected, unless that quota cannot be honoured: its department's
+/// quota is less than both the sum of its projects' quotas and what it holds, or a GPU quota is
+/// unlimited. An unlimited quota protects no more than the fair share.
 fn is_protected_by_quota(queues: Queues<'_>, giver: &Queue, released: &Released) -> bool {
     let Queues { project, department } = queues;
     let is_over_promised = RESOURCES.into_iter().any(|resource| {

@@ -17,7 +17,8 @@ pub fn needs_capacity_of(index: &Index, waiting: &Workload, running: &Workload) 
     pools().any(|pool| running.pool == Some(pool.id) && fits(pool, waiting, Some(running)))
 }
 
-/// Whether `waiting` fits on the pool's nodes and under its caps, once `leaving` has gone.
+/// Whether `waiting` fits on the pool's nodes and within its quotas and limits, once `leaving` has
+/// gone.
 fn fits(pool: &Pool, waiting: &Workload, leaving: Option<&Workload>) -> bool {
     let mut overlay = Overlay::new(Horizon::Later);
     if let Some(leaving) = leaving {

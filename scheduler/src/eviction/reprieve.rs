@@ -1,9 +1,9 @@
 //! Dropping every victim that a finished search can do without.
 //!
 //! The search chooses victims for one pod at a time, so a later victim can make an earlier one
-//! unnecessary. Each victim is put back in turn, the last one chosen first, and stays if the
-//! preemptor still fits. That only leaves its queue holding more, so the evictions that remain are
-//! still justified.
+//! unnecessary. Each victim is put back in turn, the last one chosen first, and keeps running if
+//! the preemptor (the waiting workload) still fits. That only leaves the victim's project holding
+//! more, so the evictions that remain are still justified.
 
 use std::mem;
 

@@ -1,4 +1,5 @@
-//! One greedy search for a place for each of the preemptor's pods, and for the victims it takes.
+//! One greedy search that places each pod of the preemptor (the waiting workload), and chooses the
+//! victims to evict for it.
 //!
 //! Pods first go into capacity that is free. Each remaining pod goes to the node whose victims cost
 //! least, which is found by a best-first search. Nodes wait in a heap under a lower bound on their
@@ -38,8 +39,8 @@ pub enum Objective {
     FewestGpus,
 }
 
-/// The cost of a set of victims. The fields are compared in order, and lower is better. Those that
-/// describe a single victim are of the least expendable one.
+/// The cost of a set of victims. The fields are compared in order, and lower is better. The fields
+/// that describe a single victim describe the least expendable one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
     /// Equal to `gpu` under [`Objective::FewestGpus`], and otherwise 0.
@@ -117,7 +118,7 @@ struct Frontier<'a, Victims> {
     heap: BinaryHeap<Reverse<(Cost, NodeId)>>,
     /// The nodes that have been in the heap.
     seen: BTreeSet<NodeId>,
-    /// The victims of the nodes that were evaluated, and then went back into the heap.
+    /// For each node that was evaluated and then went back into the heap, its victims.
     evaluated: BTreeMap<NodeId, NodeVictims<'a>>,
     /// The most expendable victim whose nodes have not been added yet.
     next_victim: Option<(Rank, &'a Queue)>,
@@ -138,8 +139,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Runs the search. It returns `None` if it fails or needs no victim, and `victims` then has
-    /// those that it had chosen.
+    /// Runs the search. Returns `None` if it fails or needs no victim. After a failure,
+    /// `self.victims` still has the victims chosen so far.
     pub fn run(&mut self, among: Option<&[&'a Host]>) -> Option<()> {
         let placer = self.preemptor.placer;
         for mut batch in placer.batches(&placer.min_pods()) {
@@ -166,7 +167,8 @@ impl<'a> Search<'a> {
         let adds_nodes_lazily = allowed.is_none() && self.objective == Objective::MostExpendable;
         let first_nodes: BTreeSet<NodeId> = match &allowed {
             Some(allowed) => allowed.clone(),
-            // Backfill is not in the order of victims, so the reserved nodes are added at once.
+            // `victims_in_order` omits the pods that backfill the preemptor's reserved nodes, so
+            // those nodes are added at once.
             None if adds_nodes_lazily => self.reserved_nodes().collect(),
             None => placer.pool.hosts.keys().copied().collect(),
         };

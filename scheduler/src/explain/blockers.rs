@@ -27,7 +27,7 @@ enum Protection {
     /// Its project and its department hold no more than their quotas.
     Quota,
     MinRuntime,
-    /// It may be preemptible by itself, but evicting it is not allowed or would not be enough.
+    /// None of the above applies, but evicting it is not allowed or would not be enough.
     Unknown,
 }
 
@@ -119,7 +119,7 @@ impl Explainer<'_> {
     }
 }
 
-/// The clauses read the same after one name as after several.
+/// Each clause is worded so that it can follow one workload's name or several.
 fn describe_protection(protection: Protection, min_runtime_ms: i64) -> String {
     match protection {
         Protection::NonPreemptible => ", which cannot be preempted".to_owned(),

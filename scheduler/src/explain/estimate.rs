@@ -1,9 +1,10 @@
 //! Estimating when a waiting workload can start, from the time limits of the running work.
 //!
-//! The running workloads that have a time limit are removed from an overlay in the order in which
-//! they must end. The estimate is the first end after which the workload fits, together with those
-//! that are ahead of it in its project. These are assumed to be of its size. Waiting work of other
-//! projects and work that ends early are not accounted for.
+//! The running workloads that have a time limit are removed from an overlay (a scratch copy of the
+//! free capacity) in the order in which they must end. The estimate is the first end after which
+//! the workload fits, together with the workloads that are ahead of it in its project, which are
+//! assumed to be the same size. Waiting work of other projects and work that ends early are not
+//! accounted for.
 
 use allot_domain::{Time, WorkloadId, workloads::Workload};
 
@@ -28,7 +29,8 @@ impl Explainer<'_> {
         group.feasible_choices().filter_map(|choice| self.fits_at(group, choice, position)).min()
     }
 
-    /// Returns when `count` workloads of the group fit in one of its pools at the same time.
+    /// Returns when `count` of the group's identical workloads fit in the pool of `choice` at the
+    /// same time.
     fn fits_at(&self, group: &Group, choice: &PoolChoice, count: u64) -> Option<Time> {
         let pool = self.index.pools.get(&choice.pool)?;
         let placer = group.placer(pool, WorkloadId::default());

@@ -1,4 +1,4 @@
-//! An explanation before it is shown to a particular caller.
+//! An explanation of why a workload waits, before it is shown to a particular caller.
 //!
 //! Explanations are cached, and they name workloads that not every caller may see. So a message
 //! keeps those workloads as ids, and the names are filled in or withheld when it is rendered.
@@ -21,7 +21,8 @@ impl Explanation {
         Self { code, message: message.into(), remedy: remedy.into() }
     }
 
-    /// Without `grants`, nothing is hidden.
+    /// Fills in the names of the workloads that `grants` may see. Without `grants`, nothing is
+    /// hidden.
     pub fn render(self, state: &State, grants: Option<&Grants>) -> Reason {
         let mut message = String::new();
         for part in &self.message.0 {

@@ -1,4 +1,5 @@
-//! Answers to users' questions: why a workload waits, when it may start, and how a queue stands.
+//! Answers to users' questions: why a workload waits, when it may start, and what a project or
+//! department holds and is entitled to.
 //!
 //! All of this is computed on request from the state and the index. None of it is in the log, and
 //! none of it affects a decision.
@@ -31,7 +32,8 @@ pub struct Explainer<'a> {
     state: &'a State,
     index: &'a Index,
     now: Time,
-    /// The workloads of a group wait for the same reason, so caching it keeps a long list quick.
+    /// Workloads with identical requests form a group and wait for the same reason, so caching it
+    /// keeps a long list quick.
     explanations: RefCell<BTreeMap<GroupId, Explanation>>,
     /// Each project's workloads that hold capacity. This is built when it is first needed.
     allocated: OnceCell<BTreeMap<ProjectId, Vec<WorkloadId>>>,
@@ -41,7 +43,7 @@ pub struct Explainer<'a> {
 #[derive(Clone, Copy)]
 pub struct QueueFigures {
     pub terms: Terms,
-    /// Its fair share as users see it, which is never more than the pool has.
+    /// The fair share as users see it, which is never more than the pool has.
     pub share: Amounts,
     /// How much it may hold and still reclaim from others. This exceeds `share` if the quotas
     /// promise more than the pool has.
@@ -106,8 +108,8 @@ impl<'a> Explainer<'a> {
         self.state.workloads.get(&owner).map(|owner| &**owner)
     }
 
-    /// Returns the workload's position, from 1, among those of its project that wait and could ever
-    /// run.
+    /// Returns the workload's position, from 1, among its project's waiting workloads. Those that
+    /// can never run are not counted.
     pub fn place_in_queue(&self, workload: &Workload) -> Option<u64> {
         let could_run = |group: &Group| group.feasible_choices().next().is_some();
         let group = self.index.group_of(workload.id())?;

@@ -81,7 +81,8 @@ fn explain_pod(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<Explana
         return Some(never_fits(cause, remedy_for_too_large(pod, &admitting)));
     }
 
-    // The greatest mismatch is that of the node which came closest to admitting the pod.
+    // `Mismatch` is ordered so that the maximum belongs to the node that came closest to admitting
+    // the pod.
     let mismatches = hosts().filter_map(|host| {
         let missing_feature = placer.missing_sharing_feature(host, pod);
         host.node.mismatch(pod).or(missing_feature.map(Mismatch::Feature))

@@ -1,9 +1,9 @@
-//! Explaining a workload that is within its caps and would fit in an empty pool, but does not fit
-//! at present.
+//! Explaining a workload that is within its quotas and limits and would fit in an empty pool, but
+//! does not fit at present.
 //!
 //! The cause is found by trying the placement again with one obstacle removed at a time: the pods
-//! that are stopping, the required topology level, and the reservations. If none of those is the
-//! cause, running work is in the way, and [`super::blockers`] names it.
+//! that are stopping, the required topology level, and other workloads' reservations of nodes. If
+//! none of those is the cause, running work is in the way, and [`super::blockers`] names it.
 
 use std::collections::BTreeSet;
 
@@ -127,7 +127,8 @@ impl Explainer<'_> {
         text
     }
 
-    /// Names the reserved nodes that these pods would backfill, and the owners of those nodes.
+    /// Names the reserved nodes that these pods would backfill, and the workloads that have
+    /// reserved them.
     fn describe_reservations(&self, pods: &[PodPlacement]) -> Message {
         let backfill: Vec<_> = pods.iter().filter(|pod| pod.guest_of != 0).cloned().collect();
         let owners: BTreeSet<_> = backfill.iter().map(|pod| WorkloadId(pod.guest_of)).collect();

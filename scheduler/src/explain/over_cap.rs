@@ -68,7 +68,7 @@ impl Explainer<'_> {
         explanation
     }
 
-    /// Says how much of the cap is in use, and by which workloads.
+    /// Says how much of the cap (the limit or the quota) is in use, and by which workloads.
     fn describe_cap_usage(&self, pool: &Pool, violation: CapViolation) -> Message {
         let work = match violation.cap {
             Cap::Limit => "other work",

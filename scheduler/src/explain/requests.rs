@@ -6,7 +6,8 @@ use allot_domain::{
     workloads::{Shape, is_fraction},
 };
 
-/// Describes a workload's minimum, as in "2 GPUs" or "1 pod of 1 core and 4 pods of 8 GPUs".
+/// Describes the pods that a workload needs to start, as in "2 GPUs" or "1 pod of 1 core and 4 pods
+/// of 8 GPUs".
 pub fn describe_request(shape: Shape<'_>) -> String {
     let is_single_pod = shape.minimum().len() == 1;
     let parts = shape.counts(shape.0.min_replicas).map(|(pod, count)| {

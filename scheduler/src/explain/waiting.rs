@@ -1,4 +1,5 @@
-//! Why a workload waits. This finds the kind of reason, and the sibling modules word each kind.
+//! Why a workload waits. This module finds the kind of reason, and the sibling modules word each
+//! kind.
 
 use allot_bus_schemas::{Reason, units::format_duration};
 use allot_domain::{
@@ -68,7 +69,8 @@ impl Explainer<'_> {
         Some(explanation)
     }
 
-    /// Explains the group's most promising pools. The first gives the code and the remedy.
+    /// Explains why a group of identical workloads waits in each of its most promising pools. The
+    /// first pool gives the code and the remedy.
     fn explain_group(&self, group: &Group) -> Explanation {
         let mut choices: Vec<_> = group.choices.iter().collect();
         choices.sort_by_key(|choice| match choice.barrier {

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 /// Some of a node's GPUs, as indexes into [`Host::devices`](super::Host::devices). An index differs
-/// from the GPU's number when the node withholds a GPU.
+/// from the GPU's number when one of the node's GPUs is withheld, that is, out of service.
 pub type GpuIndexes = SmallVec<[usize; 8]>;
 
 /// What is free on a node. The amounts are signed, because a node can come back from a restart with

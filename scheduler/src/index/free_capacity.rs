@@ -14,7 +14,7 @@ use super::Update;
 #[derive(Clone, Default)]
 pub struct FreeCapacityIndex {
     prefers_emptiest: bool,
-    /// Each node, after the [`Self::score`] of its free amount.
+    /// Pairs of the [`Self::score`] of a node's free amount, and the node.
     nodes: BTreeSet<(u64, NodeId)>,
 }
 

@@ -1,8 +1,8 @@
 //! Groups of waiting workloads that are in one project and ask for exactly the same.
 //!
-//! If the first workload of a group cannot start, neither can the others. A pass therefore works on
-//! groups, and a sweep of ten thousand equal runs costs it one search. A group exists from when its
-//! first member begins to wait until its last member stops waiting.
+//! If the first workload of a group cannot start, neither can the others. A scheduling pass
+//! therefore works on groups, and a sweep of ten thousand equal jobs costs it one search. A group
+//! exists from when its first member begins to wait until its last member stops waiting.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -63,7 +63,7 @@ pub struct PoolChoice {
 pub enum Barrier {
     /// It would not fit even if every node were empty.
     NeverFits,
-    /// Its request alone exceeds a cap.
+    /// Its request alone exceeds a quota or a limit.
     ExceedsCap(CapViolation),
 }
 
@@ -90,12 +90,12 @@ impl PoolChoice {
         }
     }
 
-    /// Whether placement has not been tried since the pool last gained capacity.
+    /// Whether the pool has gained capacity since placement last failed.
     pub fn is_placement_worth_trying(&self, pool: &Pool) -> bool {
         self.placement_failed_at != Some(pool.capacity_version)
     }
 
-    /// Whether victims have not been searched for since the pool last changed.
+    /// Whether the pool has changed since the search for victims last failed.
     pub fn is_preemption_worth_trying(&self, pool: &Pool) -> bool {
         self.preemption_failed_at != Some(pool.preemption_version)
     }

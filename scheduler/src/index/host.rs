@@ -17,7 +17,8 @@ use super::Capacity;
 pub enum Horizon {
     /// Only capacity that is free both at present and `Later` counts, so a pod can start at once.
     Now,
-    /// The stopping pods have gone, and the pods for which capacity is held have started.
+    /// The stopping pods have gone, and the pods that wait to take over their capacity have
+    /// started.
     Later,
     /// All preemptible pods have gone too.
     AllPreempted,
@@ -33,7 +34,7 @@ pub struct Device {
     /// Its memory, less what the pool keeps back for swapping.
     pub usable_bytes: u64,
     pub numa_node: u32,
-    /// The group of GPUs that it has fast links to, or 0 for none.
+    /// The group of GPUs to which this one has fast links, or 0 for none.
     pub link_group: u32,
     /// The PCIe switch that it is behind, or 0 for none.
     pub pcie_group: u32,
@@ -65,7 +66,7 @@ pub struct Host {
 
 impl Host {
     /// Returns the host with all of its capacity free. `wanted_pool` is the pool that the node's
-    /// labels call for: a node that is to move there takes no new work, so that it empties.
+    /// labels call for: a node that has yet to move there takes no new work, so that it empties.
     pub fn new(node: &Node, rules: &PoolRules, wanted_pool: PoolId) -> Self {
         let inventory = &node.inventory;
         let swap = rules.kept_for_swap();
@@ -119,7 +120,7 @@ impl Host {
         }
     }
 
-    /// Converts free capacity to the units in which queues are charged.
+    /// Converts free capacity to the units in which quotas are counted.
     pub fn amounts(&self, free: &Capacity) -> Amounts {
         Amounts::new(self.free_gpu(free), free.usable_millicores(), free.memory_bytes.max(0) as u64)
     }

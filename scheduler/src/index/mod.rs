@@ -1,5 +1,5 @@
-//! The state, arranged for scheduling: free capacity by node, totals by queue, and waiting
-//! workloads grouped by request.
+//! The state, arranged for scheduling: free capacity by node, totals by queue (a project or
+//! department in one pool), and waiting workloads grouped by request.
 //!
 //! [`Index::build`] reads a whole state. After that, [`Index::refresh`] is told which workloads and
 //! nodes a change has touched, and reads only those again. A touched workload is removed from every
@@ -7,11 +7,12 @@
 //! so the cost follows the size of the change and no error can accumulate.
 //!
 //! The index also caches failed searches, so that a long queue of workloads that cannot start costs
-//! next to nothing in each pass. Each [`Pool`] has two counters: `capacity_version` grows when a
-//! placement that failed might succeed, and `preemption_version` grows when a search for victims
-//! that failed might succeed. A failure is stored with the counter's value, in [`PoolChoice`], and
-//! the search is skipped until the counter moves. Advancing a counter needlessly only costs a
-//! search, but failing to advance it leaves a workload waiting that could start.
+//! next to nothing in each scheduling pass. Each [`Pool`] has two counters: `capacity_version`
+//! grows when a placement that failed might succeed, and `preemption_version` grows when a search
+//! for victims that failed might succeed. A failure is stored with the counter's value, in
+//! [`PoolChoice`], and the search is skipped until the counter moves. Advancing a counter
+//! needlessly only costs a search, but failing to advance it leaves a workload waiting that could
+//! start.
 
 mod capacity;
 mod free_capacity;
@@ -54,7 +55,7 @@ pub struct Index {
 
     pool_of_node: BTreeMap<NodeId, PoolId>,
     held_pods: BTreeSet<HeldPod>,
-    /// The owner of the reservation that each reserved node is in.
+    /// For each reserved node, the waiting workload that it is set aside for.
     reserved_nodes: BTreeMap<NodeId, WorkloadId>,
 }
 

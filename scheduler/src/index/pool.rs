@@ -1,4 +1,4 @@
-//! One node pool: its nodes, and the queues that share them.
+//! One node pool: its nodes, and the queues (projects and departments) that share them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -44,7 +44,7 @@ pub struct Pool {
     pub past_use_read_at: Option<Time>,
     /// The elastic workloads that run below their maximum.
     pub growable: BTreeSet<WorkloadId>,
-    /// The workloads whose reserved nodes take no more backfill pods.
+    /// The workloads whose reserved nodes take no more backfill, that is, pods of other workloads.
     pub closed_to_backfill: BTreeSet<WorkloadId>,
     /// The requests seen so far. They are counted only under the least-waste strategy.
     pub request_mix: Option<RequestMix>,
@@ -115,8 +115,9 @@ impl Pool {
         }
     }
 
-    /// Returns the caps that apply to such a workload in this project. The quotas come before the
-    /// limits, because no eviction can free anything under a quota.
+    /// Returns the caps (quotas and limits) that apply to such a workload in this project. The
+    /// quotas come before the limits, because they cap only non-preemptible work, so no eviction
+    /// can help with them.
     pub fn caps(
         &self,
         project: ProjectId,
@@ -253,8 +254,8 @@ impl Pool {
         }
     }
 
-    /// Reads the departments and projects again. A project keeps its totals. Those of the
-    /// departments are added up afresh, because a project may have moved.
+    /// Reads the departments and projects again. A project keeps its totals. The departments'
+    /// totals are added up afresh, because a project may have moved.
     pub(super) fn reload_queues(&mut self, state: &State) {
         let cluster_id = self.record.cluster_id;
         self.past_use_read_at = None;

@@ -19,7 +19,8 @@ pub struct Queue {
     pub terms: Terms,
     /// For a department, the sum of its projects' quotas.
     pub project_quotas: Amounts,
-    /// What its running pods hold, plus the capacity that is held for workloads about to start.
+    /// What the queue's running pods hold, plus the capacity that is held for workloads about to
+    /// start.
     pub held: Amounts,
     /// The part of `held` that is not preemptible.
     pub non_preemptible: Amounts,

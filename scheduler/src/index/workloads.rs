@@ -1,7 +1,7 @@
-//! Keeps the index's totals right as workloads change.
+//! Keeps the scheduler index's totals right as workloads change.
 //!
 //! Each waiting or placed workload has an [`Entry`] that records what it has added to the totals.
-//! When the workload is touched, that entry is removed from them and a new one is added, so nothing
+//! When the workload changes, that entry is removed from them and a new one is added, so nothing
 //! here needs to know which event changed the workload.
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
@@ -27,7 +27,7 @@ pub struct Entry {
     reservation: Option<Arc<Reservation>>,
 }
 
-/// What a workload's queues are charged for it.
+/// What a workload counts for in the totals of its project and its department.
 #[derive(Clone)]
 pub struct Allocation {
     pub pool: PoolId,
@@ -68,8 +68,8 @@ impl Index {
             }
         }
 
-        // A workload that holds less than before lets others in under its queues' caps, even if its
-        // capacity on the nodes has gone straight to another workload.
+        // A workload that holds less than before lets others in under its queues' quotas and
+        // limits, even if its capacity on the nodes has gone straight to another workload.
         let Some(old_allocation) = old_entry.and_then(|entry| entry.allocation) else { return };
         let held = self.allocation_of(id).map_or(Amounts::ZERO, |allocation| allocation.held);
         if old_allocation.held.above(&held).is_some()

@@ -1,8 +1,8 @@
 //! Growing elastic workloads into capacity that no waiting workload can use.
 //!
 //! Workloads that compete for that capacity grow in small steps, and before each step they are
-//! ordered by their queues' precedence. The capacity is thus shared as fairly as it is among
-//! waiting workloads.
+//! ordered by the [`Precedence`] of their departments and projects. The capacity is thus shared as
+//! fairly as it is among waiting workloads.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -34,7 +34,8 @@ impl GrowthOrder {
         let queues = pool.queues(workload.project())?;
         let shape = workload.shape();
         let one_replica = pool.estimate(shape, 2) - pool.estimate(shape, 1);
-        // All pass the same id, so that ties are decided by priority and size rather than by age.
+        // Every workload passes the same id, so that ties are decided by priority and size rather
+        // than by age.
         let precedence_of = |queue| Precedence::of(queue, &one_replica, WorkloadId::default());
         Some(Self {
             department: precedence_of(queues.department),
@@ -61,8 +62,8 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Returns one step of growth for the first workload that can grow. Those before it are removed
-    /// from `growable`.
+    /// Returns one step of growth for the first workload that can grow. The workloads before it,
+    /// which cannot grow, are removed from `growable`.
     fn next_growth(&self, pool: PoolId, growable: &mut BTreeSet<WorkloadId>) -> Option<Placement> {
         let pool = self.index.pools.get(&pool)?;
         let workloads = &self.tx.state.workloads;

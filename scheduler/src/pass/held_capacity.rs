@@ -1,9 +1,10 @@
 //! Starting workloads in the capacity that is held for them.
 //!
 //! Evicted pods have a grace period, during which another workload could take the capacity that
-//! they free. So a preemptor's placement is recorded first, in a `RoomHeld` event, and counts as
-//! occupied from then on. The hold ends in one of two ways: the capacity is vacant and the workload
-//! starts, or the placement has become impossible and the workload goes back to its queue.
+//! they free. So the preempting workload's placement is recorded first, in a `RoomHeld` event, and
+//! counts as occupied from then on. The hold ends in one of two ways: the capacity is vacant and
+//! the workload starts, or the placement has become impossible and the workload goes back to its
+//! queue.
 
 use std::collections::BTreeMap;
 
@@ -42,12 +43,13 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Returns `None` if waiting would not help. That happens when a node or a cap has changed, or
-    /// when a writer crashed before it had recorded every eviction of the plan.
+    /// Returns `None` if waiting would not help. That happens when a node, a quota or a limit has
+    /// changed, or when the control service crashed before it had recorded every eviction of the
+    /// plan.
     fn readiness(&self, workload: &Workload, placement: &Placement) -> Option<Readiness> {
         let pool = self.index.pools.get(&PoolId(placement.pool_id))?;
         let shape = workload.shape();
-        // The queues are charged for the held capacity already.
+        // The project's and department's totals already include the held capacity.
         let charge = self.index.allocation_of(workload.id())?.held;
         let mut caps = pool.caps(workload.project(), shape);
         if !caps.all(|usage| usage.without(charge).allows(&charge)) {

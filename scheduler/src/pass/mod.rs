@@ -52,7 +52,7 @@ impl<'a> Pass<'a> {
             self.start_in_held_capacity()?;
             self.serve_reservations()?;
             self.serve_queues()?;
-            // Reserving and growing take only what the queues have no use for, so they wait for a
+            // Reserving and growing take only what no waiting workload can use, so they wait for a
             // round in which nothing else was decided.
             if !self.index.needs_pass {
                 self.reserve_nodes()?;
@@ -102,7 +102,7 @@ impl<'a> Pass<'a> {
         self.index.groups.by_id.get(&id).ok_or(Corrupt::Missing("group of waiting workloads", id))
     }
 
-    /// Moves each node whose labels call for another pool there, once it has no pods.
+    /// Moves each node to the pool that its labels call for, once the node has no pods.
     fn move_empty_nodes(&mut self) -> Result<(), Corrupt> {
         let mut moves = Vec::new();
         for (id, pool) in &self.index.misplaced_nodes {

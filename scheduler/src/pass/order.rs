@@ -3,8 +3,8 @@
 //! The order has three levels. Within a project, workloads go by priority and then by submission.
 //! The projects of a department are compared by their [`Precedence`], given the workload that each
 //! would run next. The departments are compared in the same way, each with the next workload of its
-//! first project. Starting a workload changes what its queues hold, so they are then sorted in
-//! again, which takes logarithmic time.
+//! first project. Starting a workload changes what its queues (its project and its department)
+//! hold, so they are then moved to their new places in the order, which takes logarithmic time.
 
 use std::{
     cmp::Reverse,
@@ -15,7 +15,8 @@ use allot_domain::{Amounts, DepartmentId, ProjectId, WorkloadId, organization::p
 
 use crate::index::{Group, GroupId, Pool, Queue};
 
-/// The first ready workload of a group. Within a project, the lowest value is served first.
+/// The first ready workload of a group, which is a project's waiting workloads with identical
+/// requests. Within a project, the lowest value is served first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GroupHead {
     priority: Reverse<u32>,
@@ -125,7 +126,8 @@ impl PoolOrder {
         self.heads.get(&project)?.first_key_value()
     }
 
-    /// Sorts a project and its department in again, after its heads or its totals have changed.
+    /// Moves a project and its department to their new places, after the project's group heads or
+    /// its totals have changed.
     pub fn reorder(&mut self, pool: &Pool, project: ProjectId) {
         let Some(queues) = pool.queues(project) else { return };
         let department = queues.project.department;

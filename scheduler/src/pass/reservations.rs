@@ -3,8 +3,8 @@
 //! A stream of small workloads could keep every node partly busy for ever. So a workload that has
 //! waited for the pool's `reserveAfter` reserves enough nodes for itself, and becomes their
 //! *owner*. The work that is already there runs on. New work may *backfill* the free capacity on
-//! those nodes, but only if it is preemptible; events call such a pod a guest. As soon as evicting
-//! the backfill would let the owner start, the backfill is evicted, whatever its quota.
+//! those nodes, but only if it is preemptible; in events, such a pod is called a guest. As soon as
+//! evicting the backfill would let the owner start, the backfill is evicted, whatever its quota.
 //!
 //! Reserved capacity thus never idles, and the owner waits only for the work that was there first.
 //! A project has one reservation at a time, and only for a request within its fair share. The
@@ -49,7 +49,7 @@ struct Overdue {
 
 impl Pass<'_> {
     /// Serves the owners of reservations. They go before every queue, because other workloads would
-    /// otherwise take what their nodes free.
+    /// otherwise take the capacity that becomes free on the reserved nodes.
     pub(super) fn serve_reservations(&mut self) -> Result<(), Corrupt> {
         let mut closed: BTreeMap<PoolId, BTreeSet<WorkloadId>> = BTreeMap::new();
         for owner in self.index.with_reservation.clone() {
@@ -86,8 +86,8 @@ impl Pass<'_> {
             return Ok(Backfill::Open);
         }
 
-        // Going first gives the owner no right to backfill the nodes of another reservation. For
-        // those it takes its turn in the queues.
+        // Going first gives the owner no right to backfill the nodes of another reservation. To use
+        // such nodes, it must wait for its turn like any other workload.
         let placer_in = |pool| group.placer(pool, owner).without_backfill();
         let find_placement = |horizon| {
             group.feasible_choices().find_map(|choice| {
@@ -116,8 +116,8 @@ impl Pass<'_> {
             let mut backfill = Backfill::Open;
             if self.may_preempt(owner, &retry_at) {
                 plan = find_plan(Mode::Backfill);
-                let met_young_work = plan.is_none() && retry_at.get().is_some();
-                if met_young_work && find_plan(Mode::BackfillOfAnyAge).is_some() {
+                let awaits_min_runtime = plan.is_none() && retry_at.get().is_some();
+                if awaits_min_runtime && find_plan(Mode::BackfillOfAnyAge).is_some() {
                     backfill = Backfill::Closed;
                 }
             }
@@ -133,7 +133,8 @@ impl Pass<'_> {
     }
 
     /// Whether the owner's project has a waiting workload that can start in this pool, and that
-    /// would preempt the owner as soon as it started. That one goes first, in the queues' turn.
+    /// would preempt the owner as soon as it started. If so, that workload goes first, when the
+    /// queues are served.
     fn would_be_preempted_at_once(&self, owner: WorkloadId, group: &Group, pool: &Pool) -> bool {
         let placer = group.placer(pool, owner);
         self.index.groups.of_project(group.project).any(|rival| {
@@ -163,7 +164,8 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Lists the workloads that may reserve nodes, and asks for a pass when the next one may.
+    /// Lists the workloads that may reserve nodes, and asks for a pass at the time when the next
+    /// workload becomes overdue.
     fn find_overdue(&mut self) -> Vec<Overdue> {
         let index = &*self.index;
         let owners = index.with_reservation.iter().filter_map(|id| index.entries.get(id));
@@ -223,7 +225,7 @@ impl Pass<'_> {
 }
 
 /// Whether the workload qualifies for a reservation. Its request alone must be within its project's
-/// fair share, and no cap may keep it waiting, because nodes would not help with that.
+/// fair share, and no quota or limit may keep it waiting, because nodes would not help with that.
 fn may_reserve(placer: Placer<'_>, choice: &PoolChoice) -> bool {
     let Some(project) = placer.pool.projects.get(&placer.project) else { return false };
     placer.pool.rules.reserve_after.is_some()

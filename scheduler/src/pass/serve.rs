@@ -1,8 +1,9 @@
 //! Serving the waiting workloads in order.
 //!
 //! The first workload starts in free capacity if it can, and otherwise tries to preempt. If either
-//! works, the next workload of its group takes its place in the order. If neither does, the whole
-//! group steps aside for the rest of the round, so that it does not block the workloads behind it.
+//! works, the next workload of its group (those in its project with the same request) takes its
+//! place in the order. If neither does, the whole group steps aside for the rest of the round, so
+//! that it does not block the workloads behind it.
 
 use std::collections::BTreeMap;
 
@@ -170,7 +171,8 @@ impl Pass<'_> {
     }
 }
 
-/// Finds a placement for the workload's minimum that exceeds no cap and evicts nothing.
+/// Finds a placement for the workload's minimum of pods that exceeds no quota or limit and evicts
+/// nothing.
 pub(super) fn place_in_free_capacity(
     placer: Placer<'_>,
     choice: &PoolChoice,

@@ -1,4 +1,5 @@
-//! What a placement is charged to its queues, and placing within their caps.
+//! What a placement is charged to its queues (its project and department), and placing within their
+//! caps, which are their quotas and limits.
 //!
 //! A request for GPU memory is charged as a fraction of the GPU that it lands on: 20Gi is a quarter
 //! of an 80Gi GPU, and half of a 40Gi one. In a pool with GPUs of several sizes, the placement that
@@ -82,7 +83,7 @@ impl<'a> Placer<'a> {
     }
 
     /// Fills the largest GPUs first. A gang that must stay in one topology domain is placed in one
-    /// piece, with the highest minimum size at which it fits.
+    /// piece, with the highest `min_gpu_bytes` at which it fits.
     fn place_cheapest(
         &self,
         overlay: &mut Overlay,

@@ -25,8 +25,8 @@ impl Placer<'_> {
         })
     }
 
-    /// Chooses the fullest GPUs that fit, or the emptiest under spread, from the best-connected set
-    /// that has enough of them.
+    /// Chooses the fullest GPUs that fit, or the emptiest under the spread strategy, from the
+    /// best-connected set that has enough of them.
     pub(super) fn choose_gpus(&self, host: &Host, free: &Capacity, pod: &PodNeeds) -> GpuIndexes {
         let wanted = pod.gpu_devices as usize;
         let mut gpus: GpuIndexes = self.fitting_gpus(host, free, pod).collect();
@@ -46,8 +46,9 @@ impl Placer<'_> {
         gpus
     }
 
-    /// GPUs that share both a link group and a NUMA node are best. After those, a NUMA-aware pool
-    /// prefers a shared PCIe switch or NUMA node, and other pools prefer a shared link group.
+    /// GPUs that share both a link group (such as NVLink) and a NUMA node are best. After those, a
+    /// NUMA-aware pool prefers a shared PCIe switch or NUMA node, and other pools prefer a shared
+    /// link group.
     fn best_connected_set(&self, host: &Host, gpus: &[usize], wanted: usize) -> Option<GpuIndexes> {
         let link_group = |gpu: usize| NonZero::new(host.devices[gpu].link_group);
         let pcie_group = |gpu: usize| NonZero::new(host.devices[gpu].pcie_group);

@@ -7,9 +7,9 @@ use super::{Overlay, Placer};
 use crate::index::{Horizon, Host};
 
 impl<'a> Placer<'a> {
-    /// Returns eligible nodes that would hold the workload's minimum at this horizon, the emptiest
-    /// first. If the workload requires a topology level, they are from the domain in which those
-    /// nodes have the most GPU free.
+    /// Returns eligible nodes that would hold the workload's minimum of pods, counting as occupied
+    /// only what `horizon` counts, the emptiest first. If the workload requires a topology level,
+    /// they are from the domain in which those nodes have the most GPU free.
     pub fn emptiest_nodes_that_suffice(
         &self,
         horizon: Horizon,
@@ -33,8 +33,8 @@ impl<'a> Placer<'a> {
     }
 
     /// Puts each pod of the workload's minimum on the first of these nodes that can take it,
-    /// without scoring them. Returns whether all pods fit. Those that did stay in the overlay
-    /// either way.
+    /// without scoring them. Returns whether all pods fit. The pods that did fit stay in the
+    /// overlay either way.
     pub fn first_fit(&self, overlay: &mut Overlay, hosts: &[&Host]) -> bool {
         for batch in self.batches(&self.min_pods()) {
             let mut remaining = batch.pods.as_slice();

@@ -10,7 +10,8 @@
 //!
 //! The cost of a placement is the waste that it adds, plus a price for the GPUs that it takes,
 //! which is higher on nodes that many requests depend on. Costs are in millionths of a GPU. The mix
-//! is not stored in the log: it is learned again from the listed workloads when the index is built.
+//! is not stored in the log: it is learned again from the workloads in the state when the index is
+//! built.
 
 use std::{
     cmp::Reverse,
@@ -121,7 +122,7 @@ struct Request {
 }
 
 impl RequestMix {
-    /// Counts the pods of a workload's minimum.
+    /// Counts the pods that a workload needs to start.
     pub fn record(&mut self, shape: Shape<'_>) {
         for (pod, count) in shape.counts(shape.0.min_replicas) {
             // The entry API would clone the request every time.

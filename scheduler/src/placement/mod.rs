@@ -6,9 +6,9 @@
 //! first, so only a few are scored; [`least_waste`] scores them all. In a pool with a topology, a
 //! gang is first confined to the tightest network domain that holds it (see [`topology`]).
 //!
-//! All of this happens in an [`Overlay`], and a gang that does not fit entirely is taken out of it
-//! again. The search is greedy, so it can miss a placement that exists. Ties go to the lower node
-//! id, which makes the result deterministic.
+//! All of this happens in an [`Overlay`], a scratch copy of the free capacity, and a gang that does
+//! not fit entirely is taken out of it again. The search is greedy, so it can miss a placement that
+//! exists. Ties go to the lower node id, which makes the result deterministic.
 
 mod charge;
 mod devices;
@@ -42,7 +42,8 @@ pub struct Placer<'a> {
     pub shape: Shape<'a>,
     pub project: ProjectId,
     pub workload: WorkloadId,
-    /// A request for GPU memory is kept off smaller GPUs than this, where it is charged more.
+    /// A request for GPU memory is kept off GPUs smaller than this, where it would count as a
+    /// larger fraction of a GPU against the quota.
     min_gpu_bytes: u64,
     /// Whether the pods may go on nodes that another workload has reserved.
     may_backfill: bool,
@@ -225,7 +226,7 @@ impl<'a> Placer<'a> {
         if let Some(hosts) = among {
             return hosts.iter().copied().filter_map(scored).collect();
         }
-        // The free-capacity index knows nothing of empty nodes, or of the costs of least-waste.
+        // The free-capacity index does not cover `Horizon::Empty`, or the costs of least-waste.
         if overlay.horizon == Horizon::Empty || pool.request_mix.is_some() {
             return pool.hosts.values().filter_map(scored).collect();
         }
@@ -374,7 +375,7 @@ impl<'a> Placer<'a> {
         pods: Vec<PodPlacement>,
         running_nodes: impl Iterator<Item = NodeId>,
     ) -> Placement {
-        // The level is empty if the nodes share no domain.
+        // The level is empty if the nodes share no topology domain, such as a rack.
         let topology_level =
             self.shared_level(nodes_of(&pods).chain(running_nodes)).unwrap_or_default();
         Placement {

@@ -10,10 +10,11 @@ use allot_domain::{
 use crate::index::{Capacity, Horizon, Host, Pool};
 
 /// A pool's free capacity as it would be after placements and evictions that are only being
-/// considered. It copies a node's capacity when that is first changed, and never alters the index.
+/// considered. It copies a node's capacity when that is first changed, and never alters the pool
+/// itself.
 #[derive(Clone)]
 pub struct Overlay {
-    /// The view of the nodes that the changes start from.
+    /// Which pods count as occupying the nodes before any change is made.
     pub horizon: Horizon,
     changed: BTreeMap<NodeId, Capacity>,
 }

@@ -13,8 +13,8 @@ impl Placer<'_> {
     /// Returns a placement that puts as many pods as fit on their `previous_nodes`, and the other
     /// pods near them. `preferred` is the placement that the pool's strategy chose.
     ///
-    /// Returns `None` if no pod can go back, or if going back would exceed a cap or spread a gang
-    /// further apart than `preferred` does.
+    /// Returns `None` if no pod can go back, or if going back would exceed a quota or a limit, or
+    /// spread a gang further apart than `preferred` does.
     pub fn place_on_previous_nodes(
         &self,
         previous_nodes: &BTreeMap<u32, NodeId>,
@@ -54,7 +54,8 @@ impl Placer<'_> {
         Some(self.placement(placed))
     }
 
-    /// Puts a pod on a node, unless it does not fit or would break a soft rule there.
+    /// Puts a pod on a node, unless it does not fit or would break a soft rule there, such as
+    /// avoiding reserved nodes.
     fn place_without_penalty(
         &self,
         overlay: &mut Overlay,

@@ -4,10 +4,11 @@
 //! *domain* at depth `d` is a set of nodes that agree on the first `d` of those labels, so depth 0
 //! is the whole pool.
 //!
-//! The search counts how many pods of the gang's main batch each node could take. It starts at the
-//! deepest level, or at the one that the workload prefers, and tries the domains that have enough
-//! such slots, the tightest first. If none works, it goes up a level, but never above the level
-//! that the workload requires. Inside a domain the pods use as few subdomains as they can.
+//! The search counts how many pods of the gang's main batch (the identical pods that are placed
+//! first) each node could take. It starts at the deepest level, or at the one that the workload
+//! prefers, and tries the domains that have enough such slots, the tightest first. If none works,
+//! it goes up a level, but never above the level that the workload requires. Inside a domain the
+//! pods use as few subdomains as they can.
 
 use std::{
     cmp::Reverse,
@@ -118,8 +119,8 @@ impl<'a> Placer<'a> {
         levels.get(depth.checked_sub(1)?).cloned()
     }
 
-    /// Returns the labels of the deepest domain that holds all of these nodes. Their number is that
-    /// domain's depth.
+    /// Returns the labels of the deepest domain that holds all of these nodes. The number of labels
+    /// is that domain's depth.
     pub(super) fn shared_path(&self, nodes: impl Iterator<Item = NodeId>) -> &'a [Option<String>] {
         let mut hosts = nodes.filter_map(|id| self.pool.hosts.get(&id));
         let Some(first) = hosts.next() else { return &[] };

@@ -1,4 +1,5 @@
-//! The oracle's count of what queues hold and what nodes have free, made afresh from the state.
+//! The oracle's count of what queues (projects and departments) hold and what nodes have free, made
+//! afresh from the state.
 
 use std::collections::BTreeMap;
 
@@ -59,7 +60,8 @@ pub fn charge_of(workload: &Workload, placement: &Placement) -> Amounts {
     placement.pods.iter().map(|pod| shape.charge(pod.index, pod.gpu_charge.into())).sum()
 }
 
-/// Returns the standing of each project and department by its id, as a new engine computes it.
+/// Returns the standing (quota, share and holdings) of each project and department by its id, as a
+/// new engine computes it.
 pub fn standings(state: &State, pool: PoolId, now: Time) -> BTreeMap<u64, QueueFigures> {
     let mut engine = Engine::new(state.clone());
     let explainer = engine.explainer(now);

@@ -167,7 +167,8 @@ impl Oracle {
     }
 
     /// Checks that no GPU idles while this waiting workload fits it and may run. Only workloads
-    /// with one role are checked, because counting how many equal pods fit needs no search.
+    /// whose pods are all alike are checked, because counting how many equal pods fit needs no
+    /// search.
     fn check_does_not_fit(&self, workload: &Workload, pool: PoolId) {
         let state = &self.state;
         let shape = workload.shape();

@@ -1,8 +1,8 @@
 //! Checks a preemption plan: the rules must allow each victim, and the plan must need each one.
 //!
 //! In the log, a plan is a `RoomHeld` event for the preemptor, followed directly by an event for
-//! each victim. The victims are judged in that order, each against what its queues hold once the
-//! earlier victims have gone.
+//! each victim. The victims are judged in that order, each against what its queues (its project and
+//! department) hold once the earlier victims have gone.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use super::{
     kind_of,
 };
 
-/// The standing of each project and department, by its id.
+/// The quota, share and holdings of each project and department, by its id.
 type Standings = BTreeMap<u64, QueueFigures>;
 
 pub struct Plan<'a> {
@@ -106,7 +106,8 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Returns whether the request fits in the entitlement of the preemptor's project.
+    /// Returns whether the request fits in the entitlement of the preemptor's project, which is how
+    /// much the project may hold and still reclaim from others.
     fn is_entitled(&self) -> bool {
         let project = self.before[&self.queues.project];
         project.held.stays_within(&self.request, &project.entitlement)

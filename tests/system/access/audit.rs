@@ -168,7 +168,8 @@ fn access_check_and_who_can_answer_for_any_moment() {
     assert_eq!(ann.ask("access check ann delete workload/default/w")["allowed"], false);
     assert_eq!(ann.refusal("access check lead delete workload/default/w").0, "forbidden");
 
-    // The lead is told only the number of subjects whose rules are outside the project.
+    // The lead is told only how many users and groups have access through rules outside the
+    // project.
     let seen_by_lead = lead.run("access who-can output workload/default/w");
     assert!(text(&seen_by_lead.stderr).contains("2 more"));
 

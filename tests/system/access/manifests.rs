@@ -68,6 +68,6 @@ fn a_manifest_cannot_hold_a_secret_and_its_mistakes_are_found_before_anything_is
         assert!(message.contains(cause) && message.contains("line 3"), "{message}");
     }
 
-    // The history would have recorded any of these that the control service had refused.
+    // The history records the control service's refusals, so this shows that nothing was sent.
     assert_eq!(cluster.ask("history --result failed"), json!([]));
 }

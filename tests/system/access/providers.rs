@@ -167,7 +167,7 @@ fn changing_the_client_id_locks_out_no_entra_user() {
     let error = fixture.sign_in("namesake", &user_with_id("2")).err().unwrap();
     assert!(error.contains("someone else's"));
 
-    // Deleting the provider and adding it again does not lock them out either.
+    // Deleting the provider and adding it again does not lock the user out either.
     fixture.cluster.ask("identity-provider delete corp");
     fixture.configure("clientId: third");
     fixture.sign_in("kim", &user_with_id("1")).unwrap();

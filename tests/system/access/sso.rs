@@ -54,7 +54,8 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// Starts a fixture whose cluster has one hollow node.
+    /// Starts a fixture whose cluster has one hollow node, a simulated node that starts no
+    /// processes.
     fn start(accounts: Value) -> Option<Self> {
         Self::start_with("--nodes 1 --hollow", accounts)
     }
@@ -269,7 +270,8 @@ fn a_browser_signs_in_to_the_console_and_for_a_command_line_on_the_same_machine(
     browser.wait_for_text("Sign in with single sign-on");
     assert_eq!(cluster.ask("user describe kim@example.com")["sessions"], 0);
 
-    // `login` takes `true` for its browser, and the test's browser opens the link instead.
+    // `allot login` runs the no-op command `true` as its browser, and the test's browser opens the
+    // link instead.
     browser.forget_cookies();
     let person = cluster.signed_out("kim");
     let mut command = person.command(&format!("login --url {url}"));
@@ -296,7 +298,8 @@ fn an_account_cannot_take_over_another_user_and_a_code_works_only_for_its_own_si
     let Some(fixture) = Fixture::start(accounts) else { return };
     let cluster = &fixture.cluster;
 
-    // An administrator from the provider cannot delete it, or delete the last local administrator.
+    // An administrator who signs in through the provider can delete neither the provider nor the
+    // last local administrator.
     cluster.grant("--user kim@example.com", "system-administrator", "account");
     let person = fixture.sign_in("kim").unwrap();
     assert_eq!(column(&person.ask("whoami")["rules"], "role"), ["system-administrator"]);

@@ -147,7 +147,7 @@ fn a_dry_run_counts_the_evictions_that_it_may_not_name() {
 fn history_is_shown_by_the_current_rules_and_a_project_that_reuses_a_name_inherits_nothing() {
     let cluster = start_with_two_teams();
 
-    // A new member sees the events from before they were given access.
+    // A new member sees the events from before the member was given access.
     let robot = cluster.service_account("ci", "viewer", "project/ours");
     let workload_events = || column(&robot.ask("history --entity-type workload"), "type");
     assert_eq!(workload_events()[..2], ["workload-submitted", "workload-placed"]);

@@ -84,7 +84,7 @@ fn a_container_gets_what_its_spec_says_and_no_more() {
     with_each_engine("", |machine, engine| {
         let cluster = &machine.cluster;
 
-        // By default it runs as root with few capabilities, and has 64Mi of shared memory.
+        // By default a container runs as root with few capabilities, and has 64Mi of shared memory.
         let script = "id -u; grep -e CapBnd -e NoNewPrivs /proc/self/status; \
                       df /dev/shm | awk 'END {print $2}'; touch /a; hostname";
         assert_eq!(
@@ -168,7 +168,8 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_gracefully()
             json!({"kind": "Training", "name": "server", "project": "default", "spec": spec});
         cluster.apply(&manifest.to_string());
 
-        // The published port answers as soon as the workload is running, and no other can claim it.
+        // The published port answers as soon as the workload is running, and no other workload can
+        // claim it.
         let ports = cluster.wait_for_phase("Running", "server")["pods"][0]["ports"].take();
         let mut connection = TcpStream::connect("127.0.0.1:30080").unwrap();
         connection.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
@@ -361,7 +362,7 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
         assert_pull_fails(&format!("anonymous -i {remote} --image-pull-policy Always"), "auth");
 
         // The node forgets the image, and Ann pulls it with the password. The node's copy is then
-        // only for workloads that have a secret which has pulled it.
+        // only for workloads that have a secret with which the image was pulled.
         machine.sh(&format!("{engine} rmi {remote}; rm -r n/images"));
         let [ann, _, bo] = tenants(machine);
         ann.complete(&format!("private -i {remote} --image-pull-secret hub"), "true");
@@ -400,7 +401,8 @@ fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_it
         assert_eq!(machine.output("w", 2), ["nvidia7", "GPU-0"]);
         machine.cluster.wait_for_phase("Running", "w");
 
-        // The container survives a restart of the agent, and is replaced when its shim is killed.
+        // The container survives a restart of the agent, and is replaced when its shim (the process
+        // that supervises the pod) is killed.
         agent.restart();
         let first_container = machine.sh("podman ps --quiet");
         let shim = machine.sh("cat ${T}n/pods/[0-9]*/lock").parse().unwrap();

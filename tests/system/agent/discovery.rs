@@ -73,7 +73,7 @@ fn a_node_reports_its_gpus_topology_and_labels_without_what_the_operator_reserve
 
 /// One partition of a Multi-Instance GPU (MIG).
 struct MigDevice {
-    /// Its index in NVML, which also gives its UUID, `MIG-SLOT`.
+    /// The device's index in NVML. Its UUID is `MIG-` followed by this index.
     slot: u32,
     profile: &'static str,
     /// The id of its GPU instance. A process needs two capability files to use the device, and

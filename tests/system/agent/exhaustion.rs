@@ -95,7 +95,8 @@ fn the_oldest_results_are_deleted_to_free_space_and_the_history_says_so() {
     });
 }
 
-/// A version 1 memory cgroup beneath the test's own. Its limit stands for a node's total memory.
+/// A cgroup v1 memory cgroup beneath the test's own cgroup. Its limit stands for a node's total
+/// memory.
 struct MemoryCgroup {
     folder: PathBuf,
 }

@@ -92,7 +92,8 @@ fn a_driver_that_supports_limits_gets_them_for_the_pods_cgroup_before_the_pod_st
         let expected_limits = format!("{cgroup} {} {}", 20 * GIB, 40 * GIB);
         assert!(output[0].ends_with(&expected_limits), "{output:?}");
 
-        // Without this file the driver refuses limits, and the agent falls back to watching.
+        // Without this file the driver refuses limits, and the agent falls back to watching memory
+        // use and killing a process that exceeds the limit.
         fs::remove_file(machine.path("driver/gpu0/limits")).unwrap();
         machine.submit("refused --gpu-portion-request 0.25", "exec sleep 300");
         assert_eq!(node_and_pod_enforcement(machine, "refused"), ["hard", "watched"]);

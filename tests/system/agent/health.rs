@@ -62,7 +62,7 @@ fn each_kind_of_fault_takes_its_gpu_out_of_service_and_moves_its_work() {
         agent.restart();
         machine.wait_for_conditions(&["faulty", "faulty", "faulty", "faulty", "faulty", "-"]);
 
-        // After `clear-faults`, only those that the driver still reports remain.
+        // After `clear-faults`, only the faults that the driver still reports remain.
         assert!(machine.agent_command("n", "clear-faults").output().unwrap().status.success());
         machine.wait_for_conditions(&["-", "-", "faulty", "faulty", "-", "-"]);
     });
@@ -140,7 +140,7 @@ fn a_node_takes_no_work_while_its_disk_is_full_or_a_pod_is_stuck() {
         machine.sh("rm n/other");
         machine.finish("waits", "Completed");
 
-        // A pod cannot end while its shim is stopped.
+        // A pod cannot end while its shim, the process that supervises it, is frozen.
         machine.submit("stuck --termination-grace-period 0", "echo $PPID; exec sleep 300");
         let shim = machine.output("stuck", 1)[0].parse().unwrap();
         signal(shim, Signal::SIGSTOP);

@@ -160,12 +160,13 @@ fn files_on_shared_storage_outlive_their_node() {
     });
 }
 
-/// One way in which a container can come by its working directory.
+/// One way in which a container can get its working directory.
 struct WorkingDirCase {
     kind: &'static str,
     /// The workload's name and flags.
     workload: &'static str,
-    /// A file of the image or the upload, which the directories that are kept must not hide.
+    /// A file of the image or the upload, which must stay visible when the kept directories are
+    /// mounted.
     shipped_file: &'static str,
     working_dir: &'static str,
 }
@@ -367,7 +368,8 @@ fn a_working_directory_in_format_version_1_is_still_used() {
         attempt_output(machine, "w", 1, 1);
         machine.suspend("w");
 
-        // In format version 1 the working directory is inside the pod's folder.
+        // In version 1 of the agent's on-disk format, the working directory is inside the pod's
+        // folder.
         agent.kill();
         machine.sh("mv n/files/*/work n/pods/*/; rm -r n/files");
         agent.restart();

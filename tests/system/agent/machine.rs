@@ -42,7 +42,8 @@ pub const NO_GPUS_OR_CONTAINERS: &str = "--exclude-gpus all --container-engine n
 /// pod is allowed to open.
 ///
 /// No driver is behind the device files, so opening one always fails. The error message tells
-/// whether the file was forbidden or missing, or whether only the driver was.
+/// whether the file was forbidden or missing, or whether it was allowed and only the driver is
+/// missing.
 pub const CAN_OPEN: &str = concat!(
     r#"can() { for f in "$@"; do case $( (: <$f) 2>&1 ) in "#,
     r#"*"not permitted"*|*"No such file"*|*"no such file"*|*nonexistent*) ;; "#,

@@ -129,7 +129,8 @@ fn a_network_is_detached_after_a_crash_and_after_a_failed_start() {
         agent.restart();
         assert_eq!(machine.node()["extendedResources"]["nvidia.com/sriov_resource"], 2);
 
-        // The agent and the shim both crash, so the next agent has to clean up.
+        // The agent and the shim (the pod's supervising process) both crash, so the next agent has
+        // to clean up.
         agent.kill();
         signal(shim, Signal::SIGKILL);
         machine.cluster.ask("workload delete w");
@@ -178,7 +179,7 @@ fn a_policy_or_kubernetes_yaml_gives_a_pod_the_capability_the_nic_and_the_networ
         // The bit 0x4000 is IPC_LOCK, and the others are a container's default capabilities.
         let expected = "CapEff:\t00000000800445fb\nmtu 1400\n2";
 
-        // A Kubernetes Job asks for all three.
+        // A Kubernetes Job asks for the capability, the NIC and the network.
         let nic = json!({"nvidia.com/sriov_resource": 1});
         let container = json!({
             "name": "main",

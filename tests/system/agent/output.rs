@@ -51,7 +51,7 @@ fn output_is_capped_and_its_copy_outlives_the_node() {
         machine.sh("rm -r n");
         assert_eq!(machine.cluster.print("workload logs live"), "so far\n");
 
-        // It still does so after the first node has been deleted.
+        // The copy is still served after the first node has been deleted.
         machine.cluster.ask("workload suspend live");
         machine.cluster.apply(
             "{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 6s, nodeLostAfter: 6s}}",

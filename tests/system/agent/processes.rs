@@ -17,7 +17,8 @@ const CGROUP_CONTROLLERS: &str = "grep -qE :memory:|^0::/$ /proc/self/cgroup";
 /// Checks that a pod can open only its own GPU, and that none of its processes outlives it.
 ///
 /// The pod starts a daemon that leaves its session, its environment and its parent, and the test
-/// then kills the pod's shim. Only the cgroup still ties the daemon to the pod.
+/// then kills the pod's shim, which supervises it. Only the cgroup still ties the daemon to the
+/// pod.
 fn assert_pod_is_confined_and_fully_stopped(machine: &Machine) {
     machine.add_gpus(3);
     let _agent = machine.agent("--exclude-gpus GPU-2");

@@ -30,6 +30,7 @@ fn agent_with_separate_identity(machine: &Machine, flags: &str) -> Command {
     machine.agent_command("n", &format!("{AGENT_FLAGS} {flags}"))
 }
 
+/// The pids of a pod's program, and of the shim that supervises the program.
 struct Pids {
     process: i32,
     shim: i32,

@@ -1,4 +1,5 @@
-//! The query parameters that every list accepts: filters, search, sorting, paging and `at`.
+//! The query parameters that every list accepts: filters, search, sorting, paging, and `at`, which
+//! lists the objects as they were at a past moment.
 
 use serde_json::{Value, json};
 

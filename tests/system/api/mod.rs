@@ -114,7 +114,8 @@ fn as_text(value: &Value) -> String {
     }
 }
 
-/// Starts a cluster of two hollow nodes with four GPUs each, and a client for its administrator.
+/// Starts a cluster of two hollow nodes (simulated nodes that start no processes) with four GPUs
+/// each, and a client for its administrator.
 fn start() -> (Cluster, Api) {
     let cluster = Cluster::start("--nodes 2 --gpus 4 --hollow");
     let api = Api::new(&cluster, cluster.bearer());

@@ -162,7 +162,8 @@ fn prometheus_signs_in_and_scrapes_every_metric_that_the_alerts_and_the_dashboar
         assert_eq!(prometheus.wait_for_value(expression), expected, "{expression}");
     }
 
-    // The certificate and the lack of a backup each raise an alert, and a backup clears the latter.
+    // The certificate and the lack of a backup each raise an alert, and a backup clears the second
+    // alert.
     prometheus.wait_for_value("ALERTS{alertname='AllotCertificateExpires', of='gateway'}");
     let stale_backup = "ALERTS{alertname='AllotBackupIsStale'}";
     prometheus.wait_for_value(stale_backup);

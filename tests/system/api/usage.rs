@@ -78,7 +78,8 @@ fn metrics_are_kept_over_time_and_through_a_restart_and_stay_out_of_the_log() {
     let pool_path = format!("/clusters/{cluster_id}/nodepools/default");
     assert_eq!(recent_metrics(&api, &pool_path, "TOTAL_GPU_NODES"), json!(["2"]));
 
-    // After a deletion and a restart, `at` still finds the workload and its metrics.
+    // After a deletion and a restart, a query with `at` (a past position in the log) still finds
+    // the workload and its metrics.
     cluster.ask("workload delete pair");
     wait_until("it to go", || !cluster.run("workload describe pair").status.success());
     cluster.stop(Signal::SIGTERM);

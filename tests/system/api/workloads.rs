@@ -31,7 +31,7 @@ fn a_training_is_submitted_suspended_resumed_and_deleted_and_can_still_be_read_i
     }
     assert_eq!(column(&api.get(&format!("/workloads/{id}/pods"))["pods"], "nodeName"), ["node-1"]);
 
-    // It is suspended and resumed through the routes of its own kind only.
+    // The workload is suspended and resumed through the routes of its own kind only.
     api.send(404, &format!("POST /workloads/workspaces/{id}/suspend"), Value::Null);
     for (verb, phase) in [("suspend", "Stopped"), ("resume", "Running")] {
         api.send(202, &format!("POST /workloads/trainings/{id}/{verb}"), Value::Null);
@@ -116,7 +116,8 @@ fn the_other_kinds_accept_run_ais_request_bodies() {
     let giant_id = api.submit("distributed-inferences", "giant", spec);
     wait_until("its pods", || api.get(&format!("/workloads/{giant_id}/pods/count"))["count"] == 4);
 
-    // Version 2 takes a Kubernetes manifest. The request's metadata overrides the manifest's.
+    // Version 2 of the API takes a Kubernetes manifest. The request's metadata overrides the
+    // manifest's.
     let pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use super::{AS_SERVICE, Cluster, damage};
 use crate::system::cluster::{Background, column, is_alive, signal, text, wait_for, wait_until};
 
-/// This starts the test's cluster in the foreground, for tests that expect it to refuse.
+/// This command line starts the test's cluster in the foreground, for tests that expect it to
+/// refuse.
 const UP: &str = "up --port 0 --dir state --nodes 1";
 
 const ACCEPT_LOSS: &str = "restore --accept-loss --config state/config/control.json";
@@ -83,7 +84,8 @@ fn a_log_that_the_bus_has_truncated_is_not_used_until_the_loss_is_accepted() {
     }
     assert!(cluster.print("history").contains("accepted that the log lost its commits"));
 
-    // The log has diverged from the backup, which is protected because it has the lost commit.
+    // The log has diverged from the backup, which has the lost commit. Backing up into that folder
+    // is therefore refused.
     let backup_head = backup["head"].as_str().unwrap();
     cluster.assert_refusal_contains(&format!("replay --head {backup_head}"), "has another hash");
     cluster.assert_refusal_contains(
@@ -172,7 +174,7 @@ fn snapshots_reveal_a_loss_even_if_the_services_have_no_head_files() {
     let mut cluster = Cluster::start("--nodes 1 --hollow");
     cluster.copy_bus_store();
     cluster.ask("project create forgotten");
-    // This read makes sure that the projections have seen the commit.
+    // This read makes sure that the projections service has seen the commit.
     cluster.ask("project list");
     cluster.stop(Signal::SIGTERM);
 

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use super::cluster::{Background, Cluster, wait_until};
 
-/// Backing up and restoring access the log directly, which takes a service's credentials.
+/// Backing up and restoring access the log directly, which requires a service's credentials.
 const AS_SERVICE: &str = "--config state/config/projections.json";
 
 impl Cluster {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Cluster, damage};
 use crate::system::cluster::{column, text, wait_for, wait_until};
 
-/// These are the projects of [`stopped_cluster`], in the order of their creation.
+/// The projects of [`stopped_cluster`], in the order of their creation.
 const PROJECTS: [&str; 4] = ["default", "alpha", "omega", "last"];
 
 /// Returns a stopped cluster whose three replicas each have the whole log, and the position of the
@@ -28,7 +28,8 @@ fn stopped_cluster() -> (Cluster, u64) {
     (cluster, alpha_position)
 }
 
-/// Deletes the projections' folders, so that they read the log from its start, as after an upgrade.
+/// Deletes the folders of the projections services, so that the services read the log from its
+/// start, as after an upgrade.
 fn delete_projections(cluster: &Cluster) {
     for replica in 0..3 {
         fs::remove_dir_all(cluster.layout.of_replica("projections", replica)).unwrap();

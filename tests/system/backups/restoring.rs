@@ -18,7 +18,8 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
         .command("agent --trust admin --simulate-gpus 1 --config lasting.json --dir lasting");
     let mut agent = Background(agent_command.stderr(Stdio::null()).spawn().unwrap());
 
-    // The backup has a running job, and a waiting job that needs an upload and a sealed variable.
+    // The backup has a running job, and a waiting job that needs an upload and a sealed (encrypted)
+    // variable.
     cluster.submit("kept", "echo $$ >> kept; until [ -e go ]; do sleep 0.01; done");
     cluster.wait_for_phase("Running", "kept");
     fs::create_dir(cluster.path("code")).unwrap();
@@ -32,8 +33,8 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
     );
     let backup = cluster.back_up("saved");
 
-    // These jobs are not in the backup. They put the agent far ahead of any number that the
-    // restored log will give it.
+    // These jobs are not in the backup. They put the generation number of the agent's pods far
+    // ahead of any that the restored log will give it.
     for run in 0..3 {
         cluster.print(&format!("training submit lost-{run} --wait -- true"));
     }

@@ -40,7 +40,7 @@ fn a_backup_is_incremental_survives_an_interruption_and_is_verified_without_a_cl
     assert_eq!(first["uploads"], 1, "{first}");
     assert!(first["absentUploads"][0].as_str().unwrap().ends_with(&unknown_hash), "{first}");
 
-    // Only its owner has access to it.
+    // Only the backup's owner has access to its files.
     let upload_file =
         fs::read_dir(cluster.path("saved/uploads")).unwrap().next().unwrap().unwrap().path();
     let other_paths =
@@ -77,7 +77,8 @@ fn a_backup_is_incremental_survives_an_interruption_and_is_verified_without_a_cl
         "give --config a service's file",
     );
 
-    // Verification needs no cluster, and can check the backup against a known head.
+    // Verification needs no cluster, and can check the backup against a known head (a commit's
+    // position and hash).
     cluster.stop(Signal::SIGTERM);
     let first_head = first["head"].as_str().unwrap();
     let printed = cluster.print(&format!("{VERIFY} --head {first_head}"));
@@ -89,7 +90,7 @@ fn a_backup_is_incremental_survives_an_interruption_and_is_verified_without_a_cl
     );
     cluster.assert_refusal_contains("backup code --verify", "is no backup");
 
-    // It finds a damaged upload, an altered commit, a missing file and a newer format.
+    // Verification finds a damaged upload, an altered commit, a missing file and a newer format.
     fs::write(&upload_file, "something else").unwrap();
     cluster.assert_refusal_contains(VERIFY, "is missing or damaged");
     damage(&cluster.path(COMMITS_FILE), "later");

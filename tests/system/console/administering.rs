@@ -163,7 +163,7 @@ fn people_and_roles_are_managed_and_a_new_user_signs_in_by_changing_their_passwo
         ["system-administrator", "watcher"]
     );
 
-    // They must type a new password twice, and then reach the page that they asked for.
+    // The new user must type a new password twice, and then reaches the page that they asked for.
     browser.press(MENU, "Sign out");
     browser.wait_for_text("Sign in with single sign-on");
     browser.open(&format!("{}/nodes", cluster.url()));
@@ -191,7 +191,8 @@ fn every_page_opens_now_and_in_the_past_and_fits_a_narrow_window() {
     );
     paths.extend(["/submit", "/workloads/default/w", "/nodes/node-1"].map(str::to_owned));
 
-    // This gives the page's error, whether the page fits the window, and whether it shows the past.
+    // This expression gives the page's error, whether the page fits the window, and whether it
+    // shows the past.
     let page_state = "[document.querySelector('.problem')?.innerText, \
                        document.documentElement.scrollWidth <= innerWidth, \
                        document.body.classList.contains('past')]";

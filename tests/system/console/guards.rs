@@ -25,7 +25,7 @@ fn a_link_signs_in_once_and_only_when_it_is_opened_directly() {
     let link = cluster.ask("console")["url"].as_str().unwrap().to_owned();
     assert_eq!(cookie_set_by(&web::get(&link, &[("sec-fetch-site", "cross-site")])), None);
 
-    // Scripts cannot read the session's cookie, and it does not hold the link's key.
+    // Scripts cannot read the session's cookie, and the cookie does not hold the link's key.
     let cookie = cookie_set_by(&web::get(&link, &[])).unwrap();
     let link_key = link.split('=').nth(1).unwrap();
     assert!(cookie.contains("HttpOnly"), "{cookie}");
@@ -78,7 +78,7 @@ fn a_request_without_a_session_or_from_another_origin_is_refused() {
         ("secret", json!("client")),
         ("command", json!({"actions": [{"applyProject": {"name": "made"}}]})),
     ] {
-        // This leaves out a header whose value is empty.
+        // `status_with` leaves out a header whose value is empty.
         let status_with = |cookie: &str, origin: &str, content_type: &str| {
             let mut headers =
                 vec![("cookie", cookie), ("origin", origin), ("content-type", content_type)];

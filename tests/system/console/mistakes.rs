@@ -61,8 +61,8 @@ fn the_page_always_shows_the_cluster_and_the_moment_that_it_claims_to() {
     sign_in(&browser, "remote");
     browser.wait_for_text("far");
 
-    // Picking a time leads to the right position, even if the user may not see the event there.
-    // The picker has whole seconds, so the next event has to be in a later second.
+    // Picking a time leads to the right position in the log, even if the user may not see the event
+    // there. The picker has whole seconds, so the next event has to be in a later second.
     cluster.ask("project create hidden");
     let hidden_event = cluster.ask("history --newest-first --limit 1")[0].take();
     let position = &hidden_event["position"];

@@ -9,14 +9,15 @@ use std::{fs, path::Path, sync::LazyLock};
 use allot_bus_schemas::DESCRIPTORS;
 use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, Kind, MessageDescriptor};
 
-/// The file's first line. It is also the test's failure message, since it says how to update it.
+/// The file's first line. It is also the test's failure message, since it says how to update the
+/// file.
 const HEADER: &str = "// The JSON form of the bus's messages. \
                       `UPDATE_TYPES=1 cargo test console::types` writes this file.\n";
 
 static POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap());
 
-/// Returns whether a field's or a file's options include this one from `options.proto`.
+/// Returns whether a field's or a file's options include the option `name` from `options.proto`.
 fn has_option(options: DynamicMessage, name: &str) -> bool {
     let extension = POOL.get_extension_by_name(&format!("allot.v1.{name}")).unwrap();
     options.has_extension(&extension)
@@ -59,7 +60,8 @@ fn declare_field(field: FieldDescriptor) -> String {
     let type_name = field_type(&field);
     // Protobuf wraps each `optional` field in a synthetic oneof, which does not count here.
     let is_in_oneof = field.containing_oneof().is_some_and(|oneof| !oneof.is_synthetic());
-    // In a file with `print_defaults`, JSON has every other field, as null if it is unset.
+    // In a file with `print_defaults`, JSON has every field that is not in a oneof, as null if it
+    // is unset.
     let is_always_printed =
         has_option(field.parent_file().options(), "print_defaults") && !is_in_oneof;
     if !is_always_printed {

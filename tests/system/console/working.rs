@@ -115,7 +115,7 @@ fn the_form_fills_from_a_template_follows_the_policy_and_copies_a_workload() {
         json!([["trainer:1", false], ["2", false], ["medium", true]])
     );
 
-    // It reports a violation of the policy before anything is submitted.
+    // The form reports a violation of the policy before anything is submitted.
     browser.replace("[name='compute.gpuDevicesRequest']", "4");
     browser.wait_for_text("It breaks a policy");
     browser.replace("[name='compute.gpuDevicesRequest']", "1");
@@ -198,7 +198,7 @@ fn a_researcher_sees_only_their_project_and_no_control_that_would_be_refused() {
     let researcher = cluster.user("researcher", "ai-practitioner", "project/default");
     researcher.ask("training submit own -- true");
 
-    // They can control their own workload.
+    // The researcher can control their own workload.
     browser.open(&format!("{}/workloads?phase=Running", cluster.url()));
     sign_in(&browser, "researcher");
     browser.click(&format!("{}//a", row("own")));

@@ -118,7 +118,8 @@ fn several_clusters_keep_their_names_and_a_single_one_takes_the_specified_name()
         ["account", "department/west/lab"]
     );
 
-    // `--cluster` names the target for an export of one cluster, and is refused for one of several.
+    // `--cluster` names the target for an export of one cluster, and is refused for an export of
+    // several.
     let east_as_west =
         import_file(east_lab.to_string().as_bytes(), &["--to", "-", "--cluster", "west"]);
     cluster.apply(&text(&east_as_west.stdout));

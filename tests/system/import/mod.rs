@@ -151,7 +151,8 @@ fn imported_assets_and_policies_shape_workloads_once_the_reports_commands_are_ru
     assert!(message.contains("gpuDevicesRequest"), "{message}");
     assert_eq!(cluster.refusal("workspace submit bare -p vision -- true").0, "policy");
 
-    // A job that keeps to them is accepted, and its data sources refer to their credentials.
+    // A job that keeps to the policies is accepted, and its data sources refer to their
+    // credentials.
     cluster.ask(
         "training submit tune -p vision --template finetune --datasource code --datasource lake",
     );

@@ -129,8 +129,9 @@ impl Hosts {
 
     /// Starts the command of the packaged unit `allot-NAME.service`.
     ///
-    /// Allot's services run in a loop that restarts them, as systemd would. The bus does not, so
-    /// that the returned process is the NATS server itself, and a test can signal it.
+    /// Allot's services run in a loop that restarts them, as systemd would. The bus is not put in
+    /// such a loop, so that the returned process is the NATS server itself, and a test can signal
+    /// it.
     pub fn start_unit(&self, host: &str, name: &str) -> Background {
         let path = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join(format!("../deploy/systemd/allot-{name}.service"));

@@ -78,7 +78,8 @@ fn a_second_run_keeps_the_keys_the_options_and_the_operators_own_certificate() {
     // The hosts cannot be changed this way.
     assert!(init("--host a --host b --host c").unwrap_err().contains("the log is on a;"));
 
-    // Rotating the sealing key keeps the old one, which earlier secrets still need.
+    // Rotating the sealing key (which encrypts secrets in the log) keeps the old one, which earlier
+    // secrets still need.
     let control_config_path = site.join("hosts/a/control/config.json");
     let old_sealing_key = read_json(&control_config_path)["sealingKey"].take();
     init("--rotate-sealing-key").unwrap();
@@ -96,7 +97,8 @@ fn a_second_run_keeps_the_keys_the_options_and_the_operators_own_certificate() {
         "--listen 127.0.0.1:0 --certificate gateway/certificate.pem --key bus/key.pem";
     assert!(gateway_error(invalid_certificate).contains("in PEM"));
 
-    // A site that has lost its keys is not silently given new ones.
+    // A site (the folder that `allot init` writes) that has lost its keys is not silently given new
+    // ones.
     fs::remove_file(site.join("keys.json")).unwrap();
     assert!(init("--url https://x --host a").unwrap_err().contains("restore that file"));
 }
@@ -135,8 +137,8 @@ fn the_authority_can_vouch_only_for_the_clusters_names_and_a_new_one_takes_conse
     let mut keys = read_json(&keys_path);
     fs::write(folder.join("key.pem"), keys["authority"]["key"].as_str().unwrap()).unwrap();
 
-    // This signs a certificate for the name with the authority's key, and returns whether a client
-    // that trusts the authority would accept it.
+    // `is_accepted` signs a certificate for the name with the certificate authority's key, and
+    // returns whether a client that trusts the authority would accept it.
     let is_accepted = |name: &str| {
         let script = format!(
             "openssl req -x509 -new -key key.pem -subj /CN=x -CA site/ca.pem -CAkey key.pem \
@@ -157,8 +159,8 @@ fn the_authority_can_vouch_only_for_the_clusters_names_and_a_new_one_takes_conse
     run(folder, add_domain).unwrap();
     assert_eq!(names.map(is_accepted), [true, false, false, true]);
 
-    // Format version 1 records no permitted names, and its authority may sign for any name. A
-    // renewal constrains such an authority, and keeps its key.
+    // Format version 1 of `keys.json` records no permitted names, and its authority may sign for
+    // any name. A renewal constrains such an authority, and keeps its key.
     keys["authority"].as_object_mut().unwrap().remove("permittedNames");
     fs::write(&keys_path, keys.to_string()).unwrap();
     run(folder, "init --dir site --url https://192.0.2.1").unwrap();

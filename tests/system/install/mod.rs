@@ -78,7 +78,8 @@ fn three_hosts_serve_a_laptop_by_https_alone_through_a_renewal_and_a_partition()
         });
         assert_eq!(status["url"], "https://allot.test");
 
-        // A client trusts the cluster's private authority only when told to, and then remembers it.
+        // A client trusts the cluster's private certificate authority only when told to, and then
+        // remembers that authority.
         let robot = hosts.try_ask("service-account create robot").unwrap();
         hosts.sh(
             "laptop",
@@ -226,8 +227,8 @@ fn check_partition_of_log_leader(hosts: &Hosts) {
 #[test]
 fn external_nats_servers_work_with_or_without_a_nats_operator_of_their_own() {
     on_hosts(|hosts| {
-        // A second site stands in for the external NATS installation. It supplies a certificate
-        // authority, a server's configuration and a NATS operator key.
+        // A second folder from `allot init` stands in for the external NATS installation. It
+        // supplies a certificate authority, a server's configuration and a NATS operator key.
         hosts.sh("laptop", "allot init --dir theirs --url https://b.test --host b.test");
         let their_keys = read_json(&hosts.path("theirs/keys.json"));
         let operator_seed = their_keys["keys"]["operator"].as_str().unwrap();
@@ -261,7 +262,7 @@ fn external_nats_servers_work_with_or_without_a_nats_operator_of_their_own() {
         );
         let with_their_operator = their_config.replace("resolver_preload: {\n", &preload);
 
-        // A server that has none includes the file that `allot init` wrote.
+        // A server that has no operator includes the file that `allot init` wrote.
         let before_operator = their_config.split("operator:").next().unwrap();
         let without_their_operator = format!("{before_operator}include site/nats-accounts.conf");
 
@@ -316,7 +317,8 @@ fn a_laptop_that_can_reach_only_a_proxy_signs_in_and_uses_the_bus_through_it() {
     });
 }
 
-/// Everything here also passes through `/bus`, and trusts only the constrained private authority.
+/// The users reach the bus through the gateway's `/bus` route, and trust only the cluster's
+/// name-constrained certificate authority.
 #[test]
 fn two_users_behind_a_proxy_run_work_and_cannot_read_each_others() {
     if !can_run("a proxy", &["tinyproxy -v"]) {

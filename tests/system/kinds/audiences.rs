@@ -86,7 +86,7 @@ fn a_streamed_reply_ends_with_its_callers_access_but_not_with_their_token() {
     let error = leaving_reply.read_to_end(&mut Vec::new()).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
 
-    // The expiry of a caller's token does not.
+    // The expiry of a caller's token does not cut a reply off.
     wait_until("the token to expire", || status_for(&staying_token, &url) == 401);
     cluster.touch("finish");
     assert_eq!(io::read_to_string(&mut staying_reply).unwrap(), "last\n");
@@ -110,8 +110,8 @@ fn shutting_someone_out_closes_their_public_endpoints_and_can_stop_their_work() 
     cluster.ask("user disable ann --keep-endpoints");
     assert_eq!(web::status(&anns_url, &[]), 200);
 
-    // Without that flag, the user's model is closed to the public, and a workload that publishes a
-    // port is stopped. Their other work goes on.
+    // Without `--keep-endpoints`, the user's model is closed to the public, and a workload that
+    // publishes a port is stopped. Their other work goes on.
     let notes = cluster.ask("user disable amy")["notes"].to_string();
     assert!(notes.contains("now open only to its project's members"), "{notes}");
     assert!(notes.contains("publishes a port"), "{notes}");

@@ -270,7 +270,7 @@ fn a_drain_starts_the_replacement_first_and_drops_no_request() {
         wait_until("the replacement", || model.describe()["pods"].as_array().unwrap().len() == 2);
         assert_eq!(model.get("")["pod"], "model-0");
 
-        // It still finishes its open request after the replacement has taken over.
+        // The old replica still finishes its open request after the replacement has taken over.
         model.cluster.touch("loaded");
         wait_until("the replacement to take over", || model.get("")["pod"] == "model-1");
         model.cluster.touch("go");

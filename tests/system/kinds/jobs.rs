@@ -55,7 +55,7 @@ fn a_history_with_a_sweep_a_dependant_and_a_model_can_be_simulated() {
     cluster.ask("inference delete model");
     wait_until("the model to be deleted", || cluster.ask("inference list") == json!([]));
 
-    // The six workloads are the three runs, the dependant and the two replicas.
+    // The six workloads are the sweep's three runs, the dependant and the two replicas.
     let report = cluster.ask("simulate --from-history").to_string();
     assert!(report.contains(r#""workloads":6"#), "{report}");
     assert!(!report.contains("refused\":[{"), "{report}");

@@ -33,7 +33,7 @@ fn results_can_be_read_after_deletion_after_expiry_and_after_the_name_is_reused(
     let deletions = column(&cluster.ask("history --entity-name w --action delete"), "message");
     assert_eq!(deletions, [format!("deleted; its id was {first_id}")]);
 
-    // So are those of a finished workload that has expired from the list.
+    // The name also finds the results of a finished workload that has expired from the list.
     run_job("second");
     cluster.apply("{kind: Cluster, name: default, settings: {keepFinishedFor: 1s}}");
     wait_until("the job to leave the list", || !is_listed(&cluster, "w"));
@@ -96,7 +96,8 @@ fn the_results_of_every_run_and_every_replica_can_be_read() {
     assert_eq!(logs(""), "version 2\n");
 }
 
-/// The state remembers only 32 earlier pods of a workload, and each attempt of this gang has 35.
+/// The cluster's live state remembers only 32 earlier pods of a workload, and each attempt of this
+/// gang has 35.
 #[test]
 fn attempts_that_the_state_has_forgotten_are_found_in_the_history() {
     let cluster = Cluster::start("--nodes 1");

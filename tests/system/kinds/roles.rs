@@ -1,4 +1,5 @@
-//! How the command line takes and shows the specs of masters and leaders, and values with units.
+//! How the command line takes and shows the specs of masters and leaders (the first pod of a gang),
+//! and values with units.
 
 use serde_json::json;
 

@@ -283,7 +283,7 @@ async fn a_tunnel_allows_only_the_use_that_was_recorded_in_the_history() {
         assert_eq!(tunnel.open(&other_use).await.err().unwrap().code(), ErrorCode::Forbidden);
     }
 
-    // It runs `true` only once.
+    // The tunnel runs `true` only once.
     let tunnel = client.tunnel(connect).await.unwrap();
     let first_run = tunnel.open(&run("true")).await;
     let second_run = tunnel.open(&run("true")).await;

@@ -23,7 +23,7 @@ async fn a_colleague_can_neither_spoil_an_upload_nor_plant_one() {
     let forged = [vec![3; UPLOAD_PART_BYTES], vec![4; 100]];
     let sha256 = hex::encode(Sha256::digest(genuine.concat()));
 
-    // This sends each part under the genuine upload's digest, and returns the outcome of each.
+    // `store` sends each part under the genuine upload's digest, and returns the outcome of each.
     let store = async |client: &Client, parts: &[Vec<u8>]| {
         let mut outcomes = Vec::new();
         for (index, data) in parts.iter().enumerate() {

@@ -123,7 +123,7 @@ fn allots_credentials_never_reach_the_workload_and_other_sites_cannot_use_its_co
     assert_eq!(received["authorization"], Value::Null);
     assert_eq!(received["x-forwarded-for"], "127.0.0.1");
 
-    // It passes on an `Authorization` header that is meant for the workload.
+    // The gateway passes on an `Authorization` header that is meant for the workload.
     let received = headers_received(&[("cookie", &cookie), ("authorization", "token its-own")]);
     assert_eq!(received["authorization"], "token its-own");
 
@@ -134,7 +134,7 @@ fn allots_credentials_never_reach_the_workload_and_other_sites_cannot_use_its_co
     );
     assert_eq!(header(&response, "set-cookie"), ["a=1"]);
 
-    // The cookie counts for the workspace's own pages and for a link that is followed from
+    // The cookie is accepted for the workspace's own pages and for a link that is followed from
     // elsewhere, but not for a request that another site makes.
     let status_with =
         |headers: &[(&str, &str)]| web::status(&url, &[headers, &[("cookie", &cookie)]].concat());

@@ -55,7 +55,8 @@ impl Forward {
         }
         let remote_ports = listeners.iter().map(|(_, remote)| *remote).collect();
         let tunnel = self.pod.tunnel(session, Purpose::PortForward, "", remote_ports).await?;
-        // Further connections wait to be accepted, so that the tunnel stays well below its limit.
+        // Further connections wait to be accepted, so that the tunnel stays well below its limit on
+        // open streams.
         let permits = Arc::new(Semaphore::new(MAX_STREAMS / 2));
         let mut tasks = JoinSet::new();
         for (listener, port) in listeners {

@@ -11,7 +11,8 @@ use tokio::{
 
 const READ_BYTES: usize = 32 * 1024;
 
-/// Creates a channel for a program's input. It is short, so that a slow program slows its source.
+/// Creates a channel for a program's input. The channel holds only a few chunks, so that the sender
+/// waits for a program that reads slowly.
 pub fn channel() -> (mpsc::Sender<Chunk>, mpsc::Receiver<Chunk>) {
     mpsc::channel(4)
 }

@@ -1,4 +1,5 @@
-//! The flags that say how a container runs on its node.
+//! The flags that say how a container runs on its node. A few also apply to a host process, which
+//! is a pod that runs without an image.
 
 use allot_bus_schemas::{
     ExposedUrl, HttpGet, Port, Probe, ProbeHandler, Probes, PullPolicy, PullSecret, SeccompProfile,

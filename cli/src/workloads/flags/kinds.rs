@@ -1,4 +1,5 @@
-//! The flags that only workspaces, sweeps or gangs have.
+//! The flags that only workspaces, sweeps or gangs have. A sweep runs one command many times, and a
+//! gang is a group of pods that start together.
 
 use allot_bus_schemas::{
     CleanPodPolicy, Compute, Framework, Preemptibility, RestartPolicy, SubmitWorkload,
@@ -162,7 +163,8 @@ impl KindFlags for Gang {
         }
 
         if self.no_master || spec.distributed_framework() == Framework::Jax {
-            // MPI's master differs from the workers even when no flag was given.
+            // MPI's master gets no GPUs by default, so it differs from the workers even when no
+            // flag was given.
             let has_master_flags = self.master_no_pvcs || master != spec.placement_fields();
             ensure!(is_mpi || !has_master_flags, "JAX has no master; leave out the --master flags");
             return Ok(());

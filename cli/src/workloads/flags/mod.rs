@@ -1,5 +1,5 @@
 //! The flags that make up a workload's spec, in groups. A submission or a template takes all of the
-//! groups, and each other type of asset takes some.
+//! groups, and each other type of asset (a named, reusable part of a spec) takes some.
 
 mod container;
 mod fields;

@@ -16,8 +16,8 @@ use sha2::{Digest, Sha256};
 
 use crate::session::Session;
 
-/// A file that is this many times larger than the limit is very unlikely to compress enough, so it
-/// is refused without spending the time to pack it.
+/// A file that is this many times larger than `UPLOAD_BYTES` is very unlikely to compress enough,
+/// so it is refused without spending the time to pack it.
 const MAX_COMPRESSION_RATIO: u64 = 8;
 
 pub struct Archive {

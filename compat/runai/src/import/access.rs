@@ -105,7 +105,7 @@ pub fn user(_: &mut Importer, object: &mut RunaiObject) -> Conversion {
     let mut user = json!({"name": name});
     if object.take_text("isLocal") == "false" {
         user["sso"] = true.into();
-        // The identity provider tells the groups again at each sign-in.
+        // The identity provider lists the user's groups again at each sign-in.
         object.take("groups");
         object.note(Status::ToDo, "", NEEDS_PROVIDER);
     } else {
@@ -168,7 +168,7 @@ pub fn rule(importer: &mut Importer, object: &mut RunaiObject) -> Conversion {
     Ok(Converted::Manifest(manifest(ObjectKind::AccessRule, None, &rule)))
 }
 
-/// Returns the name of a rule's user. Run:ai lists a user of single sign-on only after their first
+/// Returns the name of a rule's user. Run:ai lists a single sign-on user only after their first
 /// sign-in, so an email address that is not in the export is added as such a user.
 fn find_or_add_user(
     importer: &mut Importer,

@@ -127,7 +127,8 @@ pub fn environment(importer: &mut Importer, object: &mut RunaiObject) -> Convers
     convert_connections(object, &mut spec);
     let mut spec = specs::read(importer, object, spec)?;
 
-    // In Allot an environment describes one pod, and these two belong to a whole workload.
+    // In Allot an environment describes one pod, and the exposed URLs and the serving port belong
+    // to a whole workload.
     let connections = WorkloadSpec {
         exposed_urls: mem::take(&mut spec.exposed_urls),
         serving_port: spec.serving_port.take(),

@@ -18,7 +18,7 @@ use super::{
     report::{Note, ObjectName, Status},
 };
 
-// The whole export is held in memory, so it is limited.
+// The whole export is held in memory, so its size is limited.
 const MAX_FILES: usize = 10_000;
 const MAX_OBJECTS: usize = 100_000;
 const MAX_TOTAL_BYTES: usize = 64 * MIB;
@@ -190,7 +190,7 @@ impl Export {
     }
 
     /// Takes the saved clusters. If none was saved, but the other objects all refer to the same
-    /// cluster, returns a stand-in for that one.
+    /// cluster, returns a placeholder with that cluster's id.
     pub(super) fn take_clusters(&mut self) -> Vec<RunaiObject> {
         let saved = self.take(ObjectKind::Cluster);
         if !saved.is_empty() {

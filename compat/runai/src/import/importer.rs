@@ -141,8 +141,8 @@ impl Importer {
         }
     }
 
-    /// Rehearses a manifest and adds it to the output. Returns it as it was written, which may be
-    /// without some refused parts.
+    /// Tries a manifest on the rehearsal, an in-memory cluster, and adds it to the output. Returns
+    /// the manifest as it was written, which may be without some refused parts.
     fn write(&mut self, mut manifest: Value, object: &mut RunaiObject) -> Result<Value, Refusal> {
         let name = name_of_manifest(&manifest);
         let is_access_rule = manifest.get("role").is_some();
@@ -216,14 +216,16 @@ impl Importer {
         Ok(text(&self.find(kind, &text(id))?["name"]))
     }
 
-    /// Takes an object's `clusterId`, and returns the cluster's name. The report shows it too.
+    /// Takes an object's `clusterId`, and returns the cluster's name. Also records the cluster as
+    /// the object's scope for the report.
     pub fn take_cluster(&self, object: &mut RunaiObject) -> Result<String, Refusal> {
         let cluster = self.name_of(ObjectKind::Cluster, &object.take("clusterId"))?;
         object.reported_as.scope = format!("cluster/{cluster}");
         Ok(cluster)
     }
 
-    /// Takes an object's scope, and returns it as Allot writes it. The report shows it too.
+    /// Takes an object's scope, and returns it as Allot writes it. Also records the scope for the
+    /// report.
     pub fn take_scope(&self, object: &mut RunaiObject) -> Result<String, Refusal> {
         let scope = object.take("scope");
         let scope_type = object.take("scopeType");

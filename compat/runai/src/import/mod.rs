@@ -4,11 +4,12 @@
 //! by the module for its kind, which takes the fields that it understands out of the object.
 //! Whatever is left in the object goes into the [`Report`], so nothing is lost in silence.
 //!
-//! Before a manifest is written, it is applied to a [`Rehearsal`], which follows the real rules.
-//! The output is therefore known to apply, in its order, to a new cluster.
+//! Before a manifest is written, it is applied to a [`Rehearsal`], an in-memory cluster that
+//! follows the real rules. The output is therefore known to apply, in its order, to a new cluster.
 //!
-//! Objects stay JSON values until the part that Allot has is known. An export may have any fields
-//! of any version of Run:ai, and each unknown one must be reported by name rather than refused.
+//! Objects stay JSON values until the fields that Allot supports have been picked out. An export
+//! may have any fields of any version of Run:ai, and each unknown one must be reported by name
+//! rather than refused.
 
 mod access;
 mod assets;

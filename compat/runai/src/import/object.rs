@@ -47,12 +47,14 @@ pub struct RunaiObject {
     pub aliases: Vec<String>,
     /// What the report calls the object.
     pub reported_as: ObjectName,
-    /// The fields that have not been taken yet. Those of `meta` are at the top level too.
+    /// The fields that the conversion has not yet taken out, and that are reported as left out if
+    /// they remain. The fields of Run:ai's `meta` have been moved to the top level.
     pub body: Value,
     remarks: BTreeSet<Remark>,
 }
 
-/// A note that does not name its object yet, since the object's scope is found along the way.
+/// A note that does not name its object yet, since the object's scope becomes known only during the
+/// conversion.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Remark {
     status: Status,

@@ -1,7 +1,8 @@
 //! Converts policies.
 //!
 //! Allot reads policies in Run:ai's form, so little changes here. The rules that Allot cannot
-//! enforce are found, and removed, during the rehearsal.
+//! enforce are found, and removed, when the manifest is tried on an in-memory cluster (see
+//! `rehearsal`).
 
 use allot_bus_schemas::{Refusal, Word, WorkloadKind};
 use serde_json::{Value, json};
@@ -64,7 +65,7 @@ fn read_workload_kind(policy_type: &str) -> Result<WorkloadKind, Refusal> {
     })
 }
 
-/// Removes `sourceOfRule`, in which Run:ai tells of each rule which scope it comes from.
+/// Removes `sourceOfRule`, the field in which Run:ai names the scope that a rule comes from.
 fn remove_rule_sources(value: &mut Value) {
     take(value, "sourceOfRule");
     for (_, child) in fields_mut(value) {

@@ -1,4 +1,5 @@
-//! Tries manifests against the real rules, and rescues those of which only a part is refused.
+//! Tries manifests against the real rules, in a cluster in memory. If only an optional part of a
+//! manifest is refused, that part is removed and the rest is kept.
 
 use allot_bus_schemas::{ActionResult, Refusal};
 use allot_documents::to_yaml;
@@ -10,7 +11,7 @@ use super::{
     report::Status,
 };
 
-/// After so many of a manifest's parts have been removed, the rescue is given up.
+/// The most parts that are removed from one manifest. If it is still refused, it is skipped.
 const MAX_REMOVED_PARTS: usize = 100;
 
 /// A cluster in memory. The caller provides it, because this crate does not know Allot's rules.

@@ -35,7 +35,7 @@ static FLAT_SCHEMA: LazyLock<Value> = LazyLock::new(|| {
 const SECRET_POINTERS: [&str; 4] =
     ["/secret/name", "/secret", "/passwordSecret", "/accessKeySecret"];
 
-/// Reads a spec, and reports on `object` what Allot lacks of it.
+/// Reads a spec, and reports on `object` the fields that Allot does not support.
 pub fn read(
     importer: &Importer,
     object: &mut RunaiObject,

@@ -29,7 +29,8 @@ pub fn template(importer: &mut Importer, object: &mut RunaiObject) -> Conversion
             "a template here has no leader; keep it as a manifest with a leaderSpec",
         ));
     }
-    // In Allot a master gets what a template gives the workers, so nothing is lost with this.
+    // In Allot a master gets what a template gives the workers, so this flag can be dropped without
+    // a note.
     if text(&object.body["masterSpecSameAsWorker"]) == "true" {
         object.take("masterSpecSameAsWorker");
     }

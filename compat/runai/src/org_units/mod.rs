@@ -30,8 +30,8 @@ pub struct OrgUnitFields {
 }
 
 impl OrgUnitFields {
-    /// Replaces all that Run:ai has a field for, and keeps the rest. The name and the ids are left
-    /// to the caller.
+    /// Replaces each setting of `unit` that Run:ai has a field for, and keeps the rest. The caller
+    /// must apply the name and the ids.
     pub fn apply_to(self, unit: &mut ApplyProject, pools: &PoolNames) -> Result<(), Refusal> {
         unit.quota = read_quotas(self.resources, &unit.quota, pools)?;
         unit.default_node_pools = self.default_node_pools.unwrap_or_default();

@@ -87,7 +87,7 @@ pub fn show_quotas(quotas: BTreeMap<String, Quota>, pools: &PoolNames) -> Vec<Re
 }
 
 /// Converts Run:ai's list into quotas by pool name. A size that equals the one in `old_quotas`
-/// keeps its spelling.
+/// keeps the way it was written there, such as `16Gi`.
 pub fn read_quotas(
     entries: Vec<Resources>,
     old_quotas: &BTreeMap<String, Quota>,

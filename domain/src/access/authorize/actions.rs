@@ -2,6 +2,9 @@
 //!
 //! An `Apply…` action creates its object or updates it. It counts as an update only if the caller
 //! may know that the object exists, so the permission named in a refusal reveals nothing.
+//!
+//! A [`Place`] is where a scope stands in the tree of account, clusters, departments and projects.
+//! A member is a user or a service account, and their home scope is the one that they belong to.
 
 use std::sync::Arc;
 
@@ -109,7 +112,8 @@ pub fn authorize_action(
             assets::check_form(apply)?;
             gate.apply_asset(apply.r#type(), &apply.scope, &apply.name).map(drop)
         }
-        // A personal credential needs no permission, because its name only ever finds the caller's.
+        // A personal credential needs no permission, because a personal name can only refer to the
+        // caller's own credential.
         Kind::SetCredential(set) if assets::is_personal(&set.name) => only_for(MEMBERS),
         Kind::DeleteAsset(named) if assets::is_personal(&named.name) => only_for(MEMBERS),
         Kind::SetCredential(set) => gate.set_shared_credential(set),
@@ -160,7 +164,8 @@ pub fn authorize_action(
     }
 }
 
-/// Blames `field` if the name in it was not found. A missing permission is not the field's fault.
+/// Attributes a not-found refusal to `field`, which holds the name. A missing permission is not the
+/// field's fault.
 fn blame_if_not_found(field: &str, refusal: Refusal) -> Refusal {
     if refusal.code() == ErrorCode::NotFound { refusal.within(field) } else { refusal }
 }
@@ -309,8 +314,8 @@ impl Gate<'_> {
         self.check_name_is_free(kind, 0, &apply.name.to_lowercase())
     }
 
-    /// Disabling a member gives the caller no new power, so it is easier than other updates: only
-    /// the member's rules in their home scope and above it count, not rules given elsewhere.
+    /// Disabling a member gives the caller no new power, so it requires less than other updates:
+    /// only the member's rules in their home scope and above it count, not rules given elsewhere.
     fn update_subject(&self, kind: EntityType, update: &UpdateSubject) -> Result<(), Refusal> {
         let only_disabling = UpdateSubject {
             name: update.name.clone(),
@@ -343,7 +348,8 @@ impl Gate<'_> {
         Ok(member)
     }
 
-    /// Requires everything that the member's rules give, for the rules whose place `counts`.
+    /// Requires everything that the member's rules give, for the rules whose place passes the test
+    /// `counts`.
     fn require_permissions_of(
         &self,
         member: &Member,

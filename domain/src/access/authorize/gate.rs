@@ -1,4 +1,6 @@
-//! The permission checks that commands and queries share.
+//! The permission checks that commands and queries share. A permission is a verb on a noun (a type
+//! of object). It is checked at a [`Place`], which locates a scope in the tree of account,
+//! clusters, departments and projects.
 
 use allot_bus_schemas::{EntityType, Refusal, WorkloadName};
 
@@ -19,8 +21,8 @@ pub(super) struct Gate<'a> {
 }
 
 impl Gate<'_> {
-    /// Passes on the result of a lookup. If it failed, a caller who holds the permission nowhere is
-    /// told that instead, so that they get the same answer whether or not the object exists.
+    /// Passes on the result of a lookup. If it failed, a caller who holds the permission nowhere
+    /// gets `forbidden` instead, so that they get the same answer whether or not the object exists.
     pub fn found_or_forbidden<T>(
         &self,
         permission: Permission,
@@ -47,15 +49,15 @@ impl Gate<'_> {
 
     /// Requires the permission in the named department, and returns that department's place.
     pub fn in_department(&self, noun: Noun, verb: Verb, name: &str) -> Result<Place, Refusal> {
-        self.in_queue(Permission(noun, verb), EntityType::Department, name)
+        self.in_department_or_project(Permission(noun, verb), EntityType::Department, name)
     }
 
     /// Requires the permission in the named project, and returns that project's place.
     pub fn in_project(&self, noun: Noun, verb: Verb, name: &str) -> Result<Place, Refusal> {
-        self.in_queue(Permission(noun, verb), EntityType::Project, name)
+        self.in_department_or_project(Permission(noun, verb), EntityType::Project, name)
     }
 
-    fn in_queue(
+    fn in_department_or_project(
         &self,
         permission: Permission,
         kind: EntityType,

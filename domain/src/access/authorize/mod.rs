@@ -23,7 +23,8 @@ use crate::{State, assets, workloads::Workload};
 /// The actors that can hold access rules.
 const MEMBERS: &[ActorType] = &[ActorType::User, ActorType::ServiceAccount];
 
-/// Returns the noun whose permissions guard creating and changing this kind of workload.
+/// Returns the noun, or type of object, whose permissions guard creating and changing this kind of
+/// workload.
 pub fn noun_for(kind: WorkloadKind) -> Noun {
     match kind {
         WorkloadKind::Unspecified | WorkloadKind::Training | WorkloadKind::Distributed => {

@@ -2,6 +2,9 @@
 //!
 //! This file adds and removes workloads. Every other event edits an existing workload through a
 //! [`Change`], whose methods are in `stages.rs` and `pods.rs`.
+//!
+//! A *set* is a workload that has no pods of its own: a sweep (many runs of one command), or an
+//! inference workload with replicas. Each run or replica is a workload too, called a *member*.
 
 mod pods;
 mod relatives;
@@ -46,7 +49,7 @@ pub(crate) fn change(
     let applied = apply(&mut Change { state, workload, time, touched });
 
     // Only a replica has a deadline for becoming ready. Membership is tested first because finding
-    // the phase of a large gang is slow.
+    // the phase of a workload with many pods is slow.
     if workload.member_of.is_none() || workload.is_ready() {
         workload.unready_since = None;
     }
@@ -89,7 +92,8 @@ pub(crate) fn add(
     insert(state, workload, touched)
 }
 
-/// Adds a run to a sweep, or a replica to an inference workload. It copies the set's current spec.
+/// Adds a run to a sweep, or a replica to an inference workload. The new member copies the set's
+/// current spec.
 pub(crate) fn add_member(
     state: &mut State,
     added: MemberAdded,
@@ -125,8 +129,8 @@ fn insert(state: &mut State, workload: Workload, touched: &mut Touched) -> Resul
     relatives::propagate_change(state, id, touched)
 }
 
-/// Removes a workload that was deleted. Unlike one that is retired, it may have been in a queue, so
-/// its removal is an input to the scheduler.
+/// Removes a workload that was deleted. Unlike one that is retired (dropped some time after it
+/// finished), it may have been in a queue, so its removal counts as a change for the scheduler.
 pub(crate) fn delete(
     state: &mut State,
     id: WorkloadId,
@@ -165,7 +169,8 @@ pub(crate) fn remove(
 }
 
 impl Workload {
-    /// Returns the stage that the workload enters when it is submitted, resumed or released.
+    /// Returns the stage that the workload enters when it is submitted, resumed or released from
+    /// the stage `Held`.
     fn starting_stage(&self) -> Stage {
         if !self.awaited.is_empty() {
             Stage::Held

@@ -2,7 +2,9 @@
 //!
 //! A pod counts against its project's quota from its placement until it is told to stop, and it
 //! occupies its node until it has ended. Whenever a node's agent has something new to do, the
-//! node's generation rises, which is how the agent learns of it.
+//! node's counter `generation` rises, which is how the agent learns of it.
+//!
+//! An *attempt* is one start of a workload, and a *run* is one pod in one attempt.
 
 use std::sync::Arc;
 
@@ -55,7 +57,8 @@ impl Change<'_> {
                 pod.dropped = true;
             }
         }
-        // A dropped pod leaves the list once it has ended, which some may have done already.
+        // A pod that the workload has dropped leaves the list once it has ended. Some of these pods
+        // may have ended already.
         let is_gone = |pod: &Pod| pod.dropped && !pod.is_live();
         self.workload.remember_runs(is_gone);
         self.workload.pods.retain(|pod| !is_gone(pod));
@@ -163,7 +166,7 @@ impl Change<'_> {
         })
     }
 
-    /// Tells the chosen pods to stop, and returns their charge to the project.
+    /// Tells the chosen pods to stop, and stops counting them against the project's quota.
     pub(super) fn stop_pods(&mut self, is_chosen: impl Fn(&Pod) -> bool) -> Result<(), Corrupt> {
         let mut released = Amounts::ZERO;
         for position in 0..self.workload.pods.len() {

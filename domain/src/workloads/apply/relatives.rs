@@ -1,5 +1,6 @@
-//! Passes a change to a workload on to the set that it belongs to and to the workloads that wait
-//! for it, and marks them so that [`crate::workloads::reconcile`] looks at them.
+//! Passes a change to a workload on to the set that it belongs to (a sweep, or an inference
+//! workload with replicas) and to the workloads that wait for it, and marks them so that
+//! [`crate::workloads::reconcile`] looks at them.
 
 use std::sync::Arc;
 
@@ -10,7 +11,8 @@ use crate::{
     workloads::{Set, Stage, Workload},
 };
 
-/// Adds a new workload to the state's indexes of dependants and of services.
+/// Adds a new workload to the state's indexes of dependants and of services (inference workloads
+/// with replicas).
 pub(super) fn register(state: &mut State, workload: &Workload) {
     for dependency in &workload.awaited {
         state.dependants.insert((*dependency, workload.id()));
@@ -45,8 +47,8 @@ pub(super) fn propagate_removal(state: &mut State, removed: &Workload, touched: 
     }
 }
 
-/// Calls `update` with the member's set and its number there. It does nothing if the workload is no
-/// member, or if its set has been removed.
+/// Calls `update` with the member's set and the member's number in that set. Does nothing if the
+/// workload is not a member, or if its set has been removed.
 fn update_set(
     state: &mut State,
     member: &Workload,
@@ -63,7 +65,8 @@ fn update_set(
     touched.to_reconcile.insert(membership.set);
 }
 
-/// If `ended` did not complete, it stays in its dependants' `awaited`, and `reconcile` fails them.
+/// Marks the workloads that wait for `ended` for reconciling. If `ended` did not complete, it stays
+/// in its dependants' `awaited`, and `reconcile` fails them.
 fn wake_dependants(state: &mut State, ended: &Workload, touched: &mut Touched) {
     let range = (ended.id(), WorkloadId(0))..=(ended.id(), WorkloadId(u64::MAX));
     let dependant_ids: Vec<_> = state.dependants.range(range).map(|(_, id)| *id).collect();

@@ -1,7 +1,7 @@
 //! The events that change a workload as a whole: its stage, its spec, and what is set aside for it.
 //!
-//! An event that the scheduler did not cause, and that changes what it could place, adds one to
-//! `State::inputs`. That allows each waiting workload to try preempting again.
+//! An event that the scheduler did not cause, and that changes what the scheduler could place, adds
+//! one to `State::inputs`. That allows each waiting workload to try preempting again.
 
 use std::sync::Arc;
 
@@ -99,7 +99,8 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// Sets aside the place where the workload will start once the pods there have stopped.
+    /// Sets aside the capacity on which the workload will start once the pods that use it now have
+    /// stopped.
     pub fn hold_capacity(&mut self, held: &RoomHeld) -> Result<(), Corrupt> {
         self.workload.room = held.placement.clone().map(Arc::new);
         if held.evicts {
@@ -152,7 +153,8 @@ impl Change<'_> {
     fn finish(&mut self, stage: Stage) -> Result<(), Corrupt> {
         self.state.inputs += 1;
         self.workload.finished_at = Some(self.time);
-        // A member is retired with its set, not by itself.
+        // A sweep's run or an inference replica leaves the state together with its parent workload,
+        // so it is not listed by itself.
         if self.workload.member_of.is_none() {
             let finished = self.state.finished.entry(self.workload.cluster).or_default();
             finished.insert((self.time, self.workload.id()));

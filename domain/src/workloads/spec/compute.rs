@@ -2,8 +2,8 @@
 //!
 //! A pod asks for GPUs in one of four ways: whole devices, a portion of each device, an amount of
 //! each device's memory, or MIG devices of one profile. Portions are counted in millionths of a
-//! GPU. The CPU and memory that a pod does not specify follow from its GPUs, by the cluster's
-//! ratios.
+//! GPU. The CPU and memory that a pod does not specify are computed from its GPUs, using the
+//! cluster's default amounts per GPU.
 
 use std::collections::BTreeMap;
 
@@ -28,7 +28,7 @@ const MIN_MEMORY_BYTES: u64 = 1_000_000;
 const MIN_CPU_LIMIT_MILLICORES: u64 = CORE / 100;
 
 /// A pod that asks for GPU memory has no portion until it is placed. Its default CPU and memory are
-/// worked out as if it had this one.
+/// worked out as if it had this portion.
 const ASSUMED_PORTION: u64 = GPU / 10;
 
 /// The limit on a pod's extended resources, on its match expressions and on its tolerations. The
@@ -89,7 +89,8 @@ pub(super) fn resources(
     // `migProfile` is another way to write the extended resource for that profile.
     if !compute.mig_profile.is_empty() {
         let is_fractional = portion.request.is_some() || gpu_memory.request.is_some();
-        // A fraction keeps its devices, so that it is refused below for having other GPUs too.
+        // A fractional request keeps its count in `devices`, so that `take_mig` below refuses it
+        // for mixing MIG devices with other GPUs.
         let count = if is_fractional { 0 } else { std::mem::take(&mut devices) };
         let name = format!("{}{}", keys::MIG_PREFIX, compute.mig_profile);
         check_label_key(&name).within("migProfile")?;

@@ -1,7 +1,7 @@
 //! Checks the fields that say what a pod runs and how, whether in a container or as a host process.
 //!
-//! Many of them end up in a container engine's arguments. Each text is therefore held to a grammar
-//! under which the engine cannot take it for an option.
+//! Many of these fields end up in a container engine's arguments. Each text must therefore match a
+//! grammar that keeps the engine from mistaking it for an option.
 
 use allot_bus_schemas::{
     PullPolicy, Refusal, Source, UidGidSource, WorkloadSpec,
@@ -61,7 +61,8 @@ pub(super) fn normalise(
     Ok(())
 }
 
-/// Checks a reference to an upload. The digest becomes part of a NATS subject, so it must be hex.
+/// Checks a reference to an upload, a folder that the submitter sent with `--upload`. The digest
+/// becomes part of a NATS subject, so it must be hex.
 pub fn check_upload(sha256: &str, parts: u32) -> Result<(), Refusal> {
     let is_hex = sha256.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
     if sha256.len() != 64 || !is_hex || parts == 0 {
@@ -136,7 +137,8 @@ fn normalise_container(spec: &mut WorkloadSpec, warnings: &mut Vec<String>) -> R
     Ok(())
 }
 
-/// The faults here count as incomplete, because another layer may still supply an image.
+/// Checks a spec that has no image. The faults here count as incomplete, because an asset or a
+/// policy may still supply an image.
 fn normalise_host_process(
     spec: &mut WorkloadSpec,
     warnings: &mut Vec<String>,

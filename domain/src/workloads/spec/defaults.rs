@@ -13,8 +13,8 @@ use crate::{
 /// How long a pod has to exit after it is told to stop. Kubernetes has the same default.
 pub(crate) const DEFAULT_GRACE_SECONDS: u32 = 30;
 
-/// The longest grace period that a spec may ask for, unless a policy allows more. Whoever has a
-/// right to a preempted pod's GPUs has to wait this long for them.
+/// The longest grace period that a spec may ask for, unless a policy allows more. A workload that
+/// preempts a pod may have to wait this long for the pod's GPUs.
 pub(crate) const DEFAULT_LONGEST_GRACE_SECONDS: u32 = 300;
 
 /// No policy can allow a longer grace period than this.

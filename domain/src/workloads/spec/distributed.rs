@@ -10,8 +10,8 @@ use crate::{
     workloads::Shape,
 };
 
-/// The most pods in a gang where each pod is told the address of every other. The total that is
-/// sent grows with the square of this.
+/// The most pods in a gang (a group of pods that start together) where each pod is told the address
+/// of every other. The total number of addresses sent grows with the square of the number of pods.
 const MAX_PEERS: usize = 2_048;
 
 const MAX_SLOTS_PER_WORKER: u32 = 1_024;
@@ -98,7 +98,8 @@ pub(super) fn require_shared_network(
     let has_attachments = needs.worker.as_ref().is_some_and(|pod| !pod.networks.is_empty());
     let needs_network = pods > 1 && (some_are_isolated || has_attachments);
 
-    // A gang may have attachments on the host's network only if all its pods are host processes.
+    // A gang on the host's network may have additional networks (attachments) only if all its pods
+    // are host processes.
     let is_cut_off = |spec: &&WorkloadSpec| {
         !has_isolated_network(spec) && (some_are_isolated || !spec.image.is_empty())
     };

@@ -1,6 +1,6 @@
 //! Checks a pod's environment variables.
 //!
-//! No refusal here may quote a value, because refusals are kept in the log without being sealed.
+//! No refusal here may quote a value, because refusals are kept in the log without being encrypted.
 
 use allot_bus_schemas::{EnvironmentVariable, limits::KIB};
 

@@ -1,4 +1,5 @@
-//! Checks the fields that say when and how often a workload runs, and which kinds may have which.
+//! Checks the fields that say when and how often a workload runs, and which kinds of workload may
+//! have which fields.
 
 use allot_bus_schemas::{RestartPolicy, Word, WorkloadKind, WorkloadSpec, limits::MIB};
 use prost::Message;
@@ -16,7 +17,7 @@ use crate::{
 /// more than three days.
 const MAX_RETRIES: usize = 1_000;
 
-/// The retries of a workload with the restart policy `OnFailure`. A Kubernetes Job has as many.
+/// The default number of retries under the restart policy `OnFailure`, as for a Kubernetes Job.
 const DEFAULT_RETRIES: u32 = 6;
 
 const MAX_DEPENDENCIES: usize = 256;
@@ -26,7 +27,8 @@ const MAX_PARALLEL_RUNS: usize = 1_000;
 /// Each run of a sweep has a copy of the spec in memory, so a large spec is allowed fewer runs.
 const MAX_BYTES_OF_ALL_RUNS: usize = 64 * MIB;
 
-/// Returns whether the workload is a set: a sweep, or an inference workload with replicas.
+/// Checks these fields and fills in their defaults. Returns whether the workload is a set: a sweep
+/// (many runs of one command), or an inference workload with replicas.
 pub(super) fn normalise(
     spec: &mut WorkloadSpec,
     kind: WorkloadKind,

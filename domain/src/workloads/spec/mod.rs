@@ -72,26 +72,26 @@ pub(super) fn check(submit: SubmitWorkload, defaults: &Defaults) -> Result<Check
     let has_leader = leader_spec.is_some();
     let mut warnings = Vec::new();
 
-    let in_spec = Role::Worker.holder();
-    defaults::fill(&mut spec, priority, category, &defaults.pools).within(in_spec)?;
-    check_labels(&spec).within(in_spec)?;
-    let networks = networks::attachments(&spec).within(in_spec)?;
-    // The amounts come before the program. Checking stops at the first thing that is missing, and a
-    // spec often gets its program from an asset.
-    let worker = pod_needs(&mut spec, &networks, ratios).within(in_spec)?;
-    let is_set = lifecycle::normalise(&mut spec, kind, has_leader).within(in_spec)?;
+    let spec_field = Role::Worker.holder();
+    defaults::fill(&mut spec, priority, category, &defaults.pools).within(spec_field)?;
+    check_labels(&spec).within(spec_field)?;
+    let networks = networks::attachments(&spec).within(spec_field)?;
+    // The resources are checked before the program. Checking stops at the first thing that is
+    // missing, and a spec often gets its program from an asset.
+    let worker = pod_needs(&mut spec, &networks, ratios).within(spec_field)?;
+    let is_set = lifecycle::normalise(&mut spec, kind, has_leader).within(spec_field)?;
     if let Some(autoscaling) = &spec.autoscaling {
         serving::warn_of_unused_settings(autoscaling, &mut warnings);
     }
-    distributed::normalise(&mut spec, master_spec.as_deref()).within(in_spec)?;
+    distributed::normalise(&mut spec, master_spec.as_deref()).within(spec_field)?;
     let runtime = Runtime::of(&spec);
-    container::normalise(&mut spec, runtime, &mut warnings).within(in_spec)?;
+    container::normalise(&mut spec, runtime, &mut warnings).within(spec_field)?;
 
     let first_pod = FirstPod { kind, workers: &spec, networks: &networks, ratios };
     let master = first_pod.check(Role::Master, master_spec.as_deref_mut(), &mut warnings)?;
     let leader = first_pod.check(Role::Leader, leader_spec.as_deref_mut(), &mut warnings)?;
 
-    let size = distributed::size(&spec, kind, has_leader).within(in_spec)?;
+    let size = distributed::size(&spec, kind, has_leader).within(spec_field)?;
     let mut needs = Needs {
         priority: priority_value(spec.priority_class()),
         preemptible: spec.preemptibility() == Preemptibility::Preemptible,
@@ -105,14 +105,15 @@ pub(super) fn check(submit: SubmitWorkload, defaults: &Defaults) -> Result<Check
         required_level: topology_level(&spec.annotations, keys::REQUIRED_LEVEL)?,
         preferred_level: topology_level(&spec.annotations, keys::PREFERRED_LEVEL)?,
     };
-    check_total_size(Shape(&needs)).within(in_spec)?;
+    check_total_size(Shape(&needs)).within(spec_field)?;
     let first_pods = [master_spec.as_deref(), leader_spec.as_deref()];
-    distributed::require_shared_network(&mut needs, &spec, first_pods).within(in_spec)?;
+    distributed::require_shared_network(&mut needs, &spec, first_pods).within(spec_field)?;
     if spec.served_ports().next().is_some() {
         require_way_into_container(&mut needs);
     }
 
-    // The roles often share a spec's faults, and so repeat each other's warnings.
+    // The specs of the workers, the master and the leader often have the same faults, and so give
+    // the same warnings.
     warnings.sort();
     warnings.dedup();
     let submitted = WorkloadSubmitted {
@@ -129,7 +130,8 @@ pub(super) fn check(submit: SubmitWorkload, defaults: &Defaults) -> Result<Check
     Ok(Checked { submitted, warnings })
 }
 
-/// Checks a submission without its assets and policies. It refuses only what they could not mend.
+/// Checks a submission without its assets and policies. Refuses only the faults that no asset or
+/// policy could correct.
 pub(crate) fn check_submission(submit: &SubmitWorkload) -> Result<(), Refusal> {
     let mut copy = submit.clone();
     for (role, spec) in
@@ -140,17 +142,20 @@ pub(crate) fn check_submission(submit: &SubmitWorkload) -> Result<(), Refusal> {
     allow_incomplete(check(copy, &Defaults::default()))
 }
 
-/// Checks the part of a spec that an asset has. It refuses only what the rest could not mend.
+/// Checks the part of a spec that an asset has. Refuses only the faults that the rest of the spec
+/// could not correct.
 pub(crate) fn check_part_of_spec(spec: &WorkloadSpec) -> Result<(), Refusal> {
     let mut spec = without_excluded_items(spec)?;
     defaults::fill(&mut spec, Priority::Low, String::new(), &[])?;
     check_labels(&spec)?;
     allow_incomplete(pod_needs(&mut spec, &[], ratios(&ClusterSettings::default())?))?;
-    // Another layer may supply an image, so the asset may have whatever a container allows.
+    // Another asset or the submitter may supply an image, so the asset may have whatever a
+    // container allows.
     allow_incomplete(container::normalise(&mut spec, Runtime::Container, &mut Vec::new()))
 }
 
-/// Drops the list items that only exclude an item of a lower layer, and so are not complete items.
+/// Drops the list items that only exclude an item of an asset or a policy, and so are not complete
+/// items.
 fn without_excluded_items(spec: &WorkloadSpec) -> Result<WorkloadSpec, Refusal> {
     let mut tree = tree::of(spec)?;
     tree::drop_excluded(SPEC, &mut tree);

@@ -1,7 +1,7 @@
 //! Reads the additional networks that a workload names in an annotation.
 //!
-//! The annotation has either of the forms that Multus reads: a comma-separated list of
-//! `[NAMESPACE/]NAME[@INTERFACE]`, or a JSON list of objects.
+//! The annotation has either of the forms that Multus, the Kubernetes network plugin, reads: a
+//! comma-separated list of `[NAMESPACE/]NAME[@INTERFACE]`, or a JSON list of objects.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::names::{check_count, check_node_name};
 
 const MAX_NETWORKS: usize = 32;
 
-/// Linux allows no longer name for an interface.
+/// The longest name that Linux allows for a network interface.
 const MAX_INTERFACE_BYTES: usize = 15;
 
 /// One network in the annotation. An empty interface means that Allot chooses its name.

@@ -60,7 +60,7 @@ pub(super) fn normalise_published(
     Ok(())
 }
 
-/// The defaults are those of Kubernetes.
+/// Checks a readiness probe, and fills in the same defaults as Kubernetes.
 pub(super) fn normalise_probe(probe: &mut Probe) -> Result<(), Fault> {
     check_setting(probe.initial_delay_seconds(), 0).within("initialDelaySeconds")?;
     check_setting(*probe.period_seconds.get_or_insert(10), 1).within("periodSeconds")?;

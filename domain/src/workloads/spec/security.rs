@@ -1,5 +1,5 @@
-//! Checks the form of a spec's `security` section. Whether its project may have those settings is
-//! decided later, in `privileges.rs`.
+//! Checks the form of a spec's `security` section. Whether the workload's project may have those
+//! settings is decided later, in `privileges.rs`.
 
 use std::collections::BTreeSet;
 

@@ -53,7 +53,8 @@ fn normalise_authorized(users: &mut [String], groups: &[String]) -> Result<(), R
     users.iter().chain(groups).try_for_each(|name| check_text(name))
 }
 
-/// Returns whether an inference workload has replicas. If not, it is one pod that gets no requests.
+/// Returns whether an inference workload has replicas. If it has none, the workload is one pod that
+/// gets no requests.
 pub(super) fn has_replicas(spec: &WorkloadSpec, has_leader: bool) -> bool {
     has_leader
         || spec.serving_port.is_some()
@@ -128,7 +129,7 @@ fn normalise_autoscaling(scaling: &mut Autoscaling) -> Result<(), Fault> {
     scaling.scale_down_delay_seconds.get_or_insert(DEFAULT_SCALE_DOWN_DELAY_SECONDS);
     check_autoscaling_ranges(scaling)?;
 
-    // If the maximum is only our default, another layer may still supply a higher one.
+    // If the maximum is only our default, a template or a policy may still supply a higher one.
     let above_max = if max_is_specified { invalid } else { incomplete };
     if scaling.initial_replicas() > max {
         return above_max("initialReplicas", "give at most maxReplicas");
@@ -180,8 +181,8 @@ pub(crate) fn can_grow(scaling: &Autoscaling) -> bool {
 }
 
 /// Warns of autoscaling settings that have no effect. They are not refused, because somebody who
-/// fixes the number of replicas cannot take back what a template, a policy or the spec before an
-/// update says about scaling.
+/// asks for a constant number of replicas cannot remove what a template, a policy or the spec
+/// before an update says about scaling.
 pub(super) fn warn_of_unused_settings(scaling: &Autoscaling, warnings: &mut Vec<String>) {
     let mut warn = |field: &str, condition: &str| {
         warnings.push(format!("autoscaling.{field} has no effect unless {condition}"));

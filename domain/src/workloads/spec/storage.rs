@@ -1,7 +1,8 @@
 //! Checks what a pod mounts.
 //!
-//! Much of it ends up in the arguments of git, rclone, mount and the container engine. Each text is
-//! therefore held to a grammar under which those programs cannot take it for an option.
+//! Many of these fields end up in the arguments of git, rclone, mount and the container engine.
+//! Each text must therefore match a grammar that keeps those programs from mistaking it for an
+//! option.
 
 use std::collections::BTreeSet;
 
@@ -190,7 +191,8 @@ fn normalise_path(path: &mut String, field: &str) -> Result<(), Fault> {
     Ok(())
 }
 
-/// The engines read the forbidden marks as separators, and Allot mounts its starter in `/.allot`.
+/// Container engines read the characters that are refused here as separators. `/.allot` is refused
+/// because Allot mounts the program that starts the container's command there.
 fn normalise_mount_path(path: &mut String, field: &str) -> Result<(), Fault> {
     normalise_path(path, field)?;
     if path == "/" || path.starts_with("/.allot") || path.contains([',', ':', '"', '=']) {

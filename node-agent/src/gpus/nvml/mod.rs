@@ -122,7 +122,8 @@ impl<'a> Server<'a> {
         self.xid_listeners.add(self.nvml, &found);
         let previous = mem::replace(&mut self.gpus, found);
         if survey.incomplete {
-            // The old handle of a GPU that could not be read will tell a poll whether it is lost.
+            // The old handle of a GPU that could not be read is kept, so that a poll can find out
+            // whether the GPU is lost.
             for old in previous {
                 if self.gpus.iter().all(|gpu| gpu.uuid != old.uuid) {
                     self.gpus.push(old);

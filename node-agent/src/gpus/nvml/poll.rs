@@ -22,7 +22,8 @@ use nvml_wrapper::{
 use super::{DeviceHandle, GpuHandles};
 use crate::gpus::messages::{DeviceStatus, Xid};
 
-/// This bounds the events that one poll takes from a GPU, so that a storm cannot keep it going.
+/// An XID is the driver's code for an error. One poll takes at most this many from a GPU, so that a
+/// flood of them cannot keep the poll from returning.
 const MAX_XIDS_PER_POLL: usize = 256;
 
 /// The event set of each GPU, by UUID. Each GPU has a set of its own, because a registration that
@@ -97,7 +98,7 @@ fn recovery_action(gpu: &Handle<'_>) -> Option<u64> {
 /// Returns the mean percentage of the device that each working process has kept busy.
 ///
 /// Returns `None` if the driver cannot tell, as under MIG, or if the GPU is busy and the driver
-/// does not say for whom.
+/// does not say with which processes.
 pub(super) fn busy_percent(device: &Handle<'_>, since: SystemTime) -> Option<BTreeMap<i32, f64>> {
     let since_us = since.duration_since(UNIX_EPOCH).ok()?.as_micros() as u64;
     let samples = match device.process_utilization_stats(since_us) {

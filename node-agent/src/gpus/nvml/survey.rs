@@ -41,7 +41,7 @@ pub fn survey(nvml: &Nvml) -> Result<(Survey, Vec<GpuHandles<'_>>), NvmlError> {
         survey.compute_capability =
             first.cuda_compute_capability().ok().map(|version| (version.major, version.minor));
         survey.mig_capable = first.mig_mode().is_ok();
-        // The node is in a domain only if all of its GPUs are in the same one.
+        // The node is in an NVLink domain only if all of its GPUs are in the same one.
         let clique = raw::clique(first);
         if clique.is_some() && gpus.iter().all(|gpu| raw::clique(&gpu.handle) == clique) {
             survey.clique = clique;
@@ -82,7 +82,7 @@ fn read_gpu(nvml: &Nvml, index: u32) -> Result<(Vec<Device>, GpuHandles<'_>), Nv
         parent: gpu.uuid()?,
         index,
         minor: gpu.minor_number()?,
-        // The library's own NUMA id is no use here. It is that of the GPU's memory, on machines
+        // The library's own NUMA id is no use here. It identifies the GPU's own memory, on machines
         // where the kernel maps that memory.
         numa_node: pci::Location::of_address(&pci_address).numa_node,
         pci_address,

@@ -49,7 +49,8 @@ impl Arguments {
     }
 }
 
-/// Returns the engine's arguments. `pipe` will carry the pod's variables to the starter.
+/// Returns the engine's arguments. `pipe` will carry the pod's variables to the starter, the small
+/// program that runs first in the container and then executes the pod's command.
 pub(super) fn create(
     pod: &Pod,
     engine: &Engine,
@@ -164,7 +165,8 @@ fn add_resources(
         let machine_millicores = std::thread::available_parallelism()?.get() as u64 * CORE;
         arguments.option("cpus", units::to_decimal(millicores.min(machine_millicores), CORE));
     }
-    // An engine without privileges cannot go below its own score, which it inherits from the shim.
+    // An engine without privileges cannot go below its own score, which it inherits from the shim
+    // (this process, which supervises the pod).
     let min_oom_score_adj = procfs::process::Process::myself()?.oom_score_adj()?;
     arguments.option("oom-score-adj", launch.oom_score_adj.max(min_oom_score_adj.into()));
     if let Some(bytes) = limits.memory_bytes {
@@ -262,7 +264,7 @@ fn add_network(arguments: &mut Arguments, pod: &Pod, engine: &Engine) {
         arguments.option("network", network);
     }
     if network != "host" {
-        // A long name loses its start, because its end has the pod's number.
+        // A long name is cut at the front, because its end has the pod's number.
         let name = launch.pod_name();
         let end = &name[name.len().saturating_sub(MAX_HOSTNAME_BYTES)..];
         arguments.option("hostname", end.trim_start_matches('-'));

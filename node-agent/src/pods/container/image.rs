@@ -92,7 +92,8 @@ pub async fn fetch(pod: &Pod, engine: &Engine) -> anyhow::Result<Image> {
 
     let notice = Finding::new(codes::PULLING, format!("pulling {name}"), "");
     pod.update_best_effort(|state| state.status.notice = Some(notice));
-    // Naming the transport keeps podman from reading the start of a name as another, such as
+    // Naming the transport keeps podman from reading the start of the image's name as another
+    // transport, such as
     // `dir:`.
     let source = if engine.docker { full_name.clone() } else { format!("docker://{full_name}") };
     let mut pull = engine.command(&["pull", "--quiet", "--", &source]);
@@ -109,8 +110,8 @@ pub async fn fetch(pod: &Pod, engine: &Engine) -> anyhow::Result<Image> {
     Ok(Image(image))
 }
 
-/// Looks for an image on the node. It never uses a short name, which podman would match with that
-/// of any registry, and so with any submitter's image.
+/// Looks for an image on the node. The lookup never uses a short name, which podman would match in
+/// any registry, and so could resolve to any submitter's image.
 async fn find_cached(engine: &Engine, name: &str) -> Option<Value> {
     let mut candidates = vec![with_registry(name)];
     if candidates[0] != name {
@@ -179,8 +180,8 @@ fn registry_key(url: &str) -> &str {
     if host == "docker.io" || host.ends_with(".docker.io") { DOCKER_HUB_KEY } else { host }
 }
 
-/// Points the pull command at the credentials. They are in a file that exists only in the shim's
-/// memory, for as long as the returned handle is open.
+/// Points the pull command at the credentials. They are in a file that exists only in this
+/// process's memory, for as long as the returned handle is open.
 fn pass_credentials(
     pod: &Pod,
     credentials: &str,

@@ -1,7 +1,8 @@
 //! Reading files from a pod's image before the pod starts.
 //!
 //! The engines copy files only out of containers. So the first read creates a container that never
-//! runs. It has the name of the run's real container, so that the release removes it after a crash.
+//! runs. It has the same name as the pod's real container, so that the pod's usual cleanup removes
+//! it after a crash.
 
 use std::{path::Path, process::Stdio};
 
@@ -18,8 +19,8 @@ use crate::{
     pods::shim::Pod,
 };
 
-/// This is far more than any real list of users. It is needed because the image's author chooses
-/// the file's size.
+/// This is far more than any real list of users. A limit is needed because the image's author
+/// chooses the file's size.
 const MAX_PASSWD_BYTES: u64 = 1 << 20;
 
 /// How the engines say that a path does not exist, in lower case.

@@ -1,9 +1,11 @@
 //! Running a pod as a container, by way of the command line of Docker or podman.
 //!
-//! The shim pulls the image, prepares the mounts, and creates and starts the container. The
-//! container's first program is the starter, which waits for its variables. The shim uses that
-//! pause to attach networks and load the firewall, so the pod's own program never runs without
-//! them. The shim then waits for the container to end. [`remove`] is part of releasing the run.
+//! The shim, the process that supervises the pod, pulls the image, prepares the mounts, and creates
+//! and starts the container. The container's first program is the starter, which waits for the
+//! pod's environment variables before it executes the pod's command. The shim uses that pause to
+//! attach networks and load the firewall, so the pod's own program never runs without them. The
+//! shim then waits for the container to end. [`remove`] is part of the cleanup after the pod has
+//! ended.
 
 mod arguments;
 mod image;
@@ -43,7 +45,7 @@ use crate::machine::engine::Engine;
 const START_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How often a failing engine is asked before the shim gives up on it, which takes a minute or
+/// How many times a failing engine is asked before the shim gives up on it, which takes a minute or
 /// more. The shim gives up only where there is another way to be sure that the container is dead.
 const MAX_ENGINE_FAILURES: u32 = 60;
 
@@ -268,7 +270,7 @@ async fn is_gone(engine: &Engine, filter: &str) -> bool {
 /// Kills and removes a run's container.
 ///
 /// If the run has no cgroup of the agent's, only the engine can say that the container is dead.
-/// This then waits until it does, however long that takes.
+/// The function then waits until the engine says so, however long that takes.
 pub async fn remove(launch: &Launch, engine: &Engine) -> anyhow::Result<()> {
     let name = launch.name();
     let mut command = vec!["rm", "--force", "--volumes"];

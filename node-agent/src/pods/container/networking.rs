@@ -28,7 +28,9 @@ pub fn published_ports(launch: &Launch, container: &Value) -> Vec<Port> {
     launch.spec().ports.iter().filter_map(published).collect()
 }
 
-/// `container` is the engine's description of it. Returns `None` if it has ended already.
+/// Attaches the container's networks, loads its firewall, and returns how to reach its ports.
+/// `container` is the engine's description of the container. Returns `None` if the container has
+/// already ended.
 pub async fn set_up(
     pod: &Pod,
     container: &Value,

@@ -1,8 +1,8 @@
 //! A session that is attached to the pod's main program.
 //!
 //! Detaching ends nothing, and the program's input stays open for the next client. The exception is
-//! the submitter, who is attached from the start: without a terminal, the end of their input is the
-//! end of the program's.
+//! the submitter, who is attached from the start: without a terminal, the end of their input closes
+//! the program's input.
 
 use std::{
     fs::File,

@@ -1,7 +1,7 @@
 //! An exec session: a further program that runs with the pod's user, limits and variables.
 //!
-//! The shim relays the program's streams and, at the end, its exit code. If the client goes first,
-//! the program gets SIGHUP.
+//! The shim, the process that supervises the pod, relays the program's streams and, at the end, its
+//! exit code. If the client disconnects first, the program gets SIGHUP.
 
 use std::{io, os::fd::OwnedFd, pin::pin, time::Duration};
 
@@ -64,7 +64,8 @@ pub struct ExecSession {
     starter: Option<WaitingStarter>,
 }
 
-/// A starter in the container, which has yet to be sent the program's variables.
+/// The starter, a small program in the container that waits for the environment variables and then
+/// executes the session's program.
 struct WaitingStarter {
     pipe: VariablePipe,
     variables: Variables,

@@ -1,9 +1,10 @@
-//! The shim's exec socket, through which the agent passes the streams of tunnels into a pod.
+//! The shim's exec socket, through which the agent passes the streams of tunnels into a pod. The
+//! shim is the process that supervises the pod.
 //!
 //! Each connection is one session, and carries the tunnel's messages unchanged. It starts with an
 //! [`Open`], which asks to forward a port, to [`attach`] to the main program, or to [`exec`]
 //! another program. The shim answers with a [`TunnelReply`]. The agent has already checked what the
-//! client may do, so the shim checks only that the peer is of its own user.
+//! client may do, so the shim checks only that the peer runs as the same user as the shim.
 
 mod attach;
 mod exec;
@@ -30,7 +31,7 @@ use tokio::{
 use super::{folder::Folder, listeners::Listeners, mounts::path_of, shim::Pod};
 
 /// The socket's name in the run's folder. An agent also connects to the shims of other versions, so
-/// it must not change.
+/// the name must not change.
 const SOCKET_FILE: &str = "door";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -50,7 +51,8 @@ pub struct Container {
     pub working_dir: String,
 }
 
-/// A socket's path can have only 107 bytes, so this one goes by way of the open folder.
+/// A socket's path can have only 107 bytes, so this path reaches the folder through its open
+/// descriptor.
 fn socket_path(open_folder: &File) -> PathBuf {
     path_of(open_folder).join(SOCKET_FILE)
 }

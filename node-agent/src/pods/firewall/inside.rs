@@ -1,9 +1,9 @@
 //! The rules in a pod's own network namespace.
 //!
-//! The pod takes connections only from its gang, from its project's pods on its further networks,
-//! and at the ports that it publishes. It can connect to anything but the cluster's nodes and
-//! link-local addresses, where it reaches only DNS, published ports and what the operator has
-//! opened.
+//! The pod takes connections only from its gang (the pods that start together with it), from its
+//! project's pods on its additional networks, and at the ports that it publishes. It can connect to
+//! anything but the cluster's nodes and link-local addresses, where it reaches only DNS, published
+//! ports and what the operator has opened.
 
 use std::{collections::BTreeSet, fs::File, net::IpAddr};
 
@@ -46,8 +46,8 @@ pub async fn install(pod: &Pod) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Adds to the nodes' addresses in a running pod's firewall, and replaces those of its peers on its
-/// further networks.
+/// Adds `nodes` to the node addresses in a running pod's firewall, and replaces the addresses of
+/// its peers on its additional networks with `peers`.
 pub async fn update(
     launch: &Launch,
     nodes: &BTreeSet<IpAddr>,

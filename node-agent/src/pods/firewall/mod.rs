@@ -1,9 +1,9 @@
 //! Keeping pods away from each other and from the nodes' own services, with nftables.
 //!
 //! A pod that has a network namespace of its own gets its rules [`inside`] that namespace. They
-//! work with any engine and network, no reload of the node's firewall touches them, and they go
-//! when the pod goes. The pod cannot change them or get around them, since that takes `NET_ADMIN`
-//! or `NET_RAW`, which are privileges.
+//! work with any engine and network, no reload of the node's firewall touches them, and they are
+//! removed with the pod. The pod cannot change them or get around them, since that takes
+//! `NET_ADMIN` or `NET_RAW`, which are privileges.
 //!
 //! A pod that shares its node's network gets a table [`on_node`], which tells its connections from
 //! others by their UID.

@@ -1,5 +1,5 @@
-//! The rules for a pod's ports in its node's own network namespace. Each pod has a table, which
-//! goes when the pod ends.
+//! The rules for a pod's ports in its node's own network namespace. Each pod has an nftables table,
+//! which is removed when the pod ends.
 
 use std::net::Ipv4Addr;
 
@@ -30,7 +30,8 @@ pub fn is_needed(launch: &Launch) -> bool {
 /// Loads the rules for a pod on the node's network, whose processes have this UID.
 pub async fn install(pod: &Pod, uid: u32) -> anyhow::Result<()> {
     let launch = &pod.launch;
-    // Only the kernel may send to a gang's overlay, and its packets have no owner.
+    // Only the kernel may send to the overlay (the private VXLAN network) of a gang of pods. The
+    // kernel's packets have no owner, so this drops all that have one.
     let mut output =
         format!("udp dport {} meta skuid 0-{} drop\n", overlay::UDP_PORT, u32::MAX - 1);
     let mut input = String::new();
@@ -42,8 +43,9 @@ pub async fn install(pod: &Pod, uid: u32) -> anyhow::Result<()> {
             &format!("oif lo tcp dport {served} {SYN} meta skuid != {uid} reject with tcp reset\n");
     }
     if launch.switch_user {
-        // Whatever else the user listens on answers no local user but themselves and root. A rule
-        // sees only the socket that sends, so a mark on the connection carries who opened it.
+        // On any other port where this user listens, local connections are accepted only from the
+        // same user and from root. A rule sees only the socket that sends, so a mark on the
+        // connection carries who opened it.
         output += &format!("oif lo {SYN} meta skuid {uid} ct mark set {uid}\n");
         output += &format!("oif lo {SYN} meta skuid 0 ct mark 0 ct mark set {ROOT_MARK}\n");
         output += &format!(
@@ -53,7 +55,8 @@ pub async fn install(pod: &Pod, uid: u32) -> anyhow::Result<()> {
     load_table(launch, &input, &output).await
 }
 
-/// Keeps a container's private ports to its creator and to root, as whom Docker's proxy runs.
+/// Lets only the pod's creator and root connect to a container's private ports. Root is allowed
+/// because Docker's proxy runs as root.
 pub async fn guard_private_ports(
     launch: &Launch,
     ports: &[PrivatePort],

@@ -1,4 +1,5 @@
-//! The environment variables by which each framework finds the other pods of its gang.
+//! The environment variables by which each framework finds the other pods of its gang, the group of
+//! pods that start together.
 
 use std::collections::BTreeSet;
 
@@ -17,8 +18,8 @@ impl Variables {
 }
 
 impl Peers<'_> {
-    /// Returns this pod's variables. `path_of` gives the path at which the pod sees a file of the
-    /// starter's folder.
+    /// Returns this pod's variables. `path_of` gives the path at which the pod sees a file that the
+    /// agent provides, such as MPI's host file.
     pub fn variables(&self, path_of: impl Fn(&str) -> String) -> Vec<(&'static str, String)> {
         let mut variables = Variables::default();
         if let Some(interface) = self.interface() {
@@ -76,7 +77,8 @@ impl Peers<'_> {
         variables.set("PET_RDZV_ID", &self.launch.assignment.workload);
         let is_host = u8::from(self.rank() == 0);
         variables.set("PET_RDZV_CONF", format!("is_host={is_host},read_timeout=1800"));
-        // The remaining workers count each one that is taken away as a failure, and restart.
+        // The remaining workers count each worker that the scheduler takes away as a failure, and
+        // restart.
         variables.set("PET_MAX_RESTARTS", 100);
         // With a shared store, a worker that joins later waits for an address that is never written
         // again.

@@ -1,4 +1,4 @@
-//! The names, addresses and ports of the pods in a gang.
+//! The names, addresses and ports of the pods in a gang, a group of pods that start together.
 //!
 //! Every pod computes all of these from its own assignment, so the pods agree without talking to
 //! each other. A pod is identified by its index within the workload. [`frameworks`] turns the
@@ -77,7 +77,8 @@ impl<'a> Peers<'a> {
 
     fn port(&self, index: u32) -> u32 {
         if !self.has_overlay() {
-            // Pods share their node's ports, so each takes one from the gang's seed.
+            // Pods share their node's ports, so each derives its port from the gang's seed and its
+            // own index.
             return ports::RANGE.start + (self.gang.seed + index) % ports::RANGE.len() as u32;
         }
         match self.gang.framework() {
@@ -97,7 +98,8 @@ impl<'a> Peers<'a> {
         if listens && !self.has_overlay() { Some(self.port(self.index)) } else { None }
     }
 
-    /// Returns the entries for `/etc/hosts`. Only pods on an overlay have addresses of their own.
+    /// Returns the entries for `/etc/hosts`. Only pods on an overlay (a private network) have
+    /// addresses of their own.
     pub fn host_entries(&self) -> Vec<(String, IpAddr)> {
         if !self.has_overlay() {
             return Vec::new();
@@ -114,7 +116,8 @@ impl<'a> Peers<'a> {
         self.workers().map(|index| format!("{} slots={}\n", host(index), self.gang.slots)).collect()
     }
 
-    /// Returns the file in which the starter looks up the address for a name of the host file.
+    /// Returns the file that maps each name in the host file to an address. The starter, the small
+    /// program that stands in for `ssh` under `mpirun`, reads it.
     pub fn address_file(&self) -> String {
         let line = |index| format!("{} {}\n", self.name(index), self.address(index));
         self.initial_pods().map(line).collect()

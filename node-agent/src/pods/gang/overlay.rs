@@ -1,4 +1,4 @@
-//! A private network for one gang, over VXLAN.
+//! A private network for one gang (a group of pods that start together), over VXLAN.
 //!
 //! Each pod has a VXLAN device with its own id (VNI), and is told the node and the id of each peer.
 //! So there is no broadcast, the pods of a node share nothing, and everything disappears with the
@@ -17,7 +17,8 @@ use crate::{
 /// The pod's interface, which is a bridge with the VXLAN device as its only port.
 ///
 /// Linux hands a packet for a peer on the same node straight to that peer's device, with the
-/// sender's route still attached, and drops it there for that reason. A bridge takes the route off.
+/// sender's route still attached, and then drops the packet because of that route. Passing through
+/// a bridge clears the route.
 pub const INTERFACE: &str = "gang0";
 const VXLAN_DEVICE: &str = "vxlan-gang";
 

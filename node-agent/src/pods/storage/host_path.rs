@@ -15,8 +15,8 @@ use nix::libc::O_PATH;
 use crate::pods::{enter::as_user, launch::Launch, mounts::path_of};
 
 pub fn open(launch: &Launch, host_path: &HostPath) -> anyhow::Result<File> {
-    // The path is opened as the pod's user, so that a folder which is closed to them keeps them
-    // from all that is beneath it.
+    // The path is opened as the pod's user, so that the user cannot mount anything beneath a folder
+    // which they may not enter.
     let user = launch.user();
     let opener = if user.uid.is_some() { Some(&user) } else { None };
     let open = || File::options().read(true).custom_flags(O_PATH).open(&host_path.path);

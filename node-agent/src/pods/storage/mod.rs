@@ -1,7 +1,8 @@
 //! Preparing what a container mounts.
 //!
-//! The shim turns each source into a mount point under `/run`, and gives only that to the engine.
-//! So the engine never resolves a path that a submitter chose.
+//! The shim (the process that supervises the pod) turns each source into a mount point under
+//! `/run`, and gives only that to the engine. So the engine never resolves a path that a submitter
+//! chose.
 
 mod git;
 mod host_path;
@@ -39,7 +40,8 @@ use crate::{
     },
 };
 
-/// The subfolder of the run's folder for what stays on the node's disk only while the run lasts.
+/// The subfolder of the run's folder for files that are deleted when the run (one attempt of a pod)
+/// ends.
 pub const SCRATCH: &str = "scratch";
 
 const NFS_TIMEOUT: Duration = Duration::from_secs(60);
@@ -109,8 +111,8 @@ async fn mount_source(
     }
 }
 
-/// Mounts the repository or empty folder that holds the working directory, and so is kept. Only the
-/// first attempt fills it.
+/// Mounts the repository or empty folder that holds the working directory. Its contents are kept
+/// between attempts, so only the first attempt fills it.
 async fn mount_kept(pod: &Pod, name: &str, source: Source<'_>) -> anyhow::Result<PathBuf> {
     let files = pod.launch.files_folder(&pod.folder);
     let folder = files.part(Part::Work);
@@ -209,7 +211,7 @@ async fn mount_nfs(
 }
 
 /// Returns the command for a tool that works for the run. The tool gets nothing of the agent's
-/// environment but its proxies, and is marked as one of the run's processes.
+/// environment but its proxies, and is marked by the run's token as one of its processes.
 fn tool_command(launch: &Launch, program: &str) -> anyhow::Result<Command> {
     let path = on_path(program).with_context(|| format!("{program} is not installed"))?;
     let proxies = std::env::vars_os()

@@ -1,14 +1,14 @@
 //! Swap: decides whose memory is on the GPUs, and whose is in host memory. This does no I/O.
 //!
-//! Before a process allocates, its hook library asks for the memory and waits. If the allocation
-//! does not fit beside the other pods, some of those are moved out first: idle ones at once, and
-//! busy ones by priority or at the end of their *time slice*. A pod that is swapped out waits in
-//! the same way to come back, from when it next calls the driver.
+//! Before a process allocates, its hook library (which intercepts its calls to the driver) asks for
+//! the memory and waits. If the allocation does not fit beside the other pods, some of those are
+//! moved out first: idle ones at once, and busy ones by priority or at the end of their *time
+//! slice*. A pod that is swapped out waits in the same way to come back, from when it next calls
+//! the driver.
 //!
 //! A pod moves whole, on all its GPUs together. For two pods to change places, both must be out
-//! for a moment. The host's budget must therefore hold every pod of each GPU that has more
-//! allocated than fits. No allocation is granted that would break this rule, so there is always
-//! space to move a pod out.
+//! for a moment. The budget of host memory must therefore hold every pod of each overcommitted GPU.
+//! No allocation is granted that would break this rule, so there is always space to move a pod out.
 
 mod pod;
 #[cfg(test)]
@@ -28,7 +28,8 @@ use super::{ConnectionId, checkpoint::Direction, wire::Message};
 /// therefore brought back without asking once there has been space for it for this long.
 const RETURN_UNASKED_AFTER: Duration = Duration::from_secs(10);
 
-/// The connection of the allocations that stand for a pinned pod's requests.
+/// A pinned pod (see [`Swapper::pin`]) has no connection, so the allocations that stand for its
+/// requests use this id.
 const NO_CONNECTION: ConnectionId = ConnectionId::MAX;
 
 /// Amounts from a pod are capped at this. No GPU has as much, and sums of it cannot overflow.
@@ -47,8 +48,8 @@ pub enum Effect<K> {
     Send(ConnectionId, Message),
     /// Move the pod's memory, and then call [`Swapper::finish_move`].
     Move(K, Direction),
-    /// Kill the pod. An owner needs the memory that it has borrowed, and the host's budget cannot
-    /// hold it.
+    /// Kill the pod. It has borrowed memory that another pod requested and now needs, and the
+    /// budget of host memory has no space to swap it out.
     Requeue(K),
 }
 
@@ -61,6 +62,7 @@ pub struct Swapper<K> {
 /// goes first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct QueuePosition<K> {
+    /// Whether other pods have already been moved out to make space for this one.
     is_promised: Reverse<bool>,
     would_borrow: bool,
     priority: Reverse<u32>,
@@ -412,8 +414,8 @@ impl<K: Ord + Copy> Swapper<K> {
         pass.clearing.extend(gpus);
     }
 
-    /// Returns the pods to move out so that this one fits, or `None` if too few yield to it now.
-    /// The list is empty if the pods that are moving out already free enough.
+    /// Returns the pods to move out so that this one fits, or `None` if too few of them can be
+    /// moved now. The list is empty if the pods that are moving out already free enough.
     fn choose_victims(&self, key: K, now: Duration) -> Option<Vec<K>> {
         let pod = &self.pods[&key];
         let short_without = |victims: &[K]| {

@@ -1,4 +1,5 @@
-//! What the swapper knows about one pod, and the rules that concern only one or two pods.
+//! What the swapper knows about one pod, and the rules that concern only one or two pods. The
+//! swapper lets pods share a GPU by moving their GPU memory to the host's memory and back.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -33,7 +34,7 @@ pub(super) enum Location {
 #[derive(Clone, Copy)]
 pub(super) struct Allocation {
     pub connection: ConnectionId,
-    /// The index of the GPU among the pod's slices.
+    /// The index of the GPU among the pod's slices, which are its shares of GPUs.
     pub slice: usize,
     pub bytes: u64,
 }
@@ -44,6 +45,7 @@ pub(super) struct Pod {
     pub priority: u32,
     /// How much of the host's memory all pods together may be swapped into.
     pub host_budget_bytes: u64,
+    /// Whether the pod is never moved, because it lacks the library that reports its GPU memory.
     pub is_pinned: bool,
     pub location: Location,
     /// The bytes that the pod has allocated, by connection and by the index of the slice.
@@ -52,7 +54,7 @@ pub(super) struct Pod {
     /// Whether the pod has called the driver while it is swapped out, or just before.
     pub wants_back: bool,
     pub waiting_since: Option<Duration>,
-    /// Whether others have been moved out for this pod, which therefore goes before all of them.
+    /// Whether others have been moved out for this pod. If so, it is served before all of them.
     pub is_promised: bool,
     /// Since when there has been space for the pod to come back, while it is swapped out.
     pub fits_since: Option<Duration>,
@@ -105,8 +107,9 @@ impl Pod {
         }
     }
 
-    /// Returns from when on this pod may be moved out for `other`, or `None` if it never may while
-    /// it stays busy. Priority decides only over borrowed memory.
+    /// Returns the earliest time at which this pod may be moved out for `other`, or `None` if it
+    /// cannot be moved while it stays busy. Priority matters only for borrowed memory, which is
+    /// what a pod holds beyond its requests.
     pub fn yields_to(&self, other: &Self, now: Duration) -> Option<Duration> {
         if self.is_pinned || self.location == Location::Dying {
             return None;

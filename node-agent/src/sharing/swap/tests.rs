@@ -1,5 +1,5 @@
-//! In these tests each GPU has 100 bytes, and each pod has one process, whose connection has the
-//! pod's number as its id.
+//! Tests of the swapper, which moves pods' GPU memory to the host and back. Each GPU has 100 bytes,
+//! and each pod has one process, whose connection has the pod's number as its id.
 
 use super::*;
 

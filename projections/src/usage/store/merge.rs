@@ -1,4 +1,5 @@
-//! Exports the store's records for a backup, and merges a backup's records into the store.
+//! Exports the usage store's records for a backup, and merges a backup's records into the store.
+//! The store has three tiers, which divide time into spans of a minute, an hour and a day.
 
 use allot_domain::Time;
 use anyhow::ensure;
@@ -21,7 +22,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Whether this was measured for longer than `records`, which are of the same group and span.
+    /// Whether this entry covers more measured time than `records`, which are of the same group and
+    /// span.
     pub fn covers_more_than(&self, records: &[u8]) -> anyhow::Result<bool> {
         Ok(measured_ms(&self.records)? > measured_ms(records)?)
     }
@@ -62,7 +64,7 @@ impl Store {
 
     /// Stores each entry that covers more time than the one that it would replace.
     ///
-    /// Call [`Self::finish_merging`] after the last.
+    /// Call [`Self::finish_merging`] after the last call.
     pub fn merge(&self, entries: Vec<Entry>) -> anyhow::Result<()> {
         for entry in entries {
             let tier = entry.tier as usize;

@@ -26,7 +26,8 @@ use prost::Message;
 use super::survey::{Key, Survey};
 use crate::checked_db::{Batch, CheckedDb};
 
-/// Samples cannot be rebuilt from the log, so a change of layout needs a migration.
+/// The version of the keys and values. Samples cannot be rebuilt from the log, so a change of
+/// layout needs a migration.
 const LAYOUT: &[u8] = b"2";
 
 const LAYOUT_KEY: &[u8] = b"v";
@@ -37,7 +38,7 @@ const DROPPED_UNTIL: u8 = b'p';
 const RECORDS: u8 = b'r';
 const SPAN_SIZE: u8 = b's';
 
-/// Sled's memory grows with its number of keys, so objects with consecutive ids share one.
+/// Sled's memory grows with its number of keys, so objects with consecutive ids share a key.
 const IDS_PER_GROUP: u64 = 16;
 
 pub const MINUTE: Time = 60_000;
@@ -267,8 +268,9 @@ impl Store {
 
     /// Drops the spans that exceed the tier's size or age. The newest stays, however large it is.
     ///
-    /// Age alone drops nothing, since the clock may have been wrong at start-up. A span
-    /// is too old only once the tier's full number of newer ones has been recorded.
+    /// A span's date alone is no reason to drop it, since the clock may have been wrong at
+    /// start-up. A span is too old only once the tier's full number of newer ones has been
+    /// recorded.
     fn prune(&self, tier: usize, expired_before: Time) -> sled::Result<()> {
         let mut total_bytes = 0;
         for (newer_spans, pair) in self.db.scan_prefix([SPAN_SIZE, tier as u8]).rev().enumerate() {

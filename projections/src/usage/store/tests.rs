@@ -7,7 +7,8 @@ fn open(folder: &std::path::Path, tier_bytes: u64) -> Store {
     Store::open(CheckedDb::open(folder).unwrap(), tier_bytes).unwrap()
 }
 
-/// Records empty spans from `since` to `now`, as if the service had had nothing to measure.
+/// Records empty spans (minutes, hours and days) from `since` to `now`, as if the service had had
+/// nothing to measure.
 fn idle_until(store: &Store, since: Time, now: Time) {
     let mut batch = Batch::default();
     for (tier, Tier { span_ms, retention_ms }) in TIERS.into_iter().enumerate() {

@@ -89,8 +89,9 @@ fn a_volume_is_shared_through_the_projects_group_and_only_on_purpose() {
         let output = amy.complete(&image(&format!("shared {existing_volume}")), append);
         assert_eq!(output, "ann amy ann amy");
 
-        // In format version 1 a volume's files belong to the project's UID. The agent opens them to
-        // the group, and must not follow a link out of the volume while it does so.
+        // In version 1 of the agent's on-disk format, a volume's files belong to the project's UID.
+        // The agent opens them to the group, and must not follow a link out of the volume while it
+        // does so.
         let project_uid = machine.cluster.ask("project describe default")["uid"].take();
         machine.sh(&format!(
             "cd /run/class/allot-volumes; rm *.shared; cd home-*; \

@@ -52,8 +52,8 @@ fn a_stranger_who_holds_all_the_connections_that_they_can_keeps_no_user_out() {
             text(&read_until_closed(connect_and_send(SECOND_GATEWAY, &request)))
         };
 
-        // The stranger's share is two connections. One opens the bus and shows no credential, and
-        // the other stops halfway through its second request.
+        // The stranger may hold two connections. One connects to the bus and shows no credential,
+        // and the other stops halfway through its second request.
         let stranger = from_client(66);
         let to_bus = connect_and_send(SECOND_GATEWAY, &format!("{stranger}{UPGRADE_REQUEST}"));
         assert!(read_head(&to_bus).starts_with("http/1.1 101"));

@@ -110,8 +110,9 @@ fn a_container_cannot_reach_another_node_and_no_pod_can_send_to_an_overlay() {
         assert_eq!(machine.sh(&fetch(&["192.0.2.2:7000"])), "server");
         assert_eq!(bo.complete(&image("visitor"), &fetch(&["192.0.2.2:7000"])), "closed");
 
-        // Overlay networks use UDP port 8471. Each pod sends to that port and to 8472, at a machine
-        // that counts the packets. Those to 8472 must arrive, which shows that the pod did send.
+        // Overlay networks, which connect a gang's pods across nodes, use UDP port 8471. Each pod
+        // sends to that port and to 8472, at a machine that counts the packets. Those to 8472 must
+        // arrive, which shows that the pod did send.
         machine.sh("nft 'add table ip count; \
                          add chain ip count in { type filter hook prerouting priority raw; }
                          add rule ip count in udp dport 8471 counter; \

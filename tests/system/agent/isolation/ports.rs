@@ -55,7 +55,8 @@ fn a_url_and_a_probe_reach_nothing_but_their_own_workload() {
         let _agent = machine.agent(NO_GPUS_OR_CONTAINERS);
         let [ann, _, bo] = tenants(machine);
         let (idle, port) = ann.start("idle --external-url 8888", "echo $PORT; sleep 600");
-        // This server runs as root, so no firewall rule keeps the shim from connecting to it.
+        // This server runs as root, so no firewall rule keeps a pod's shim (its supervising
+        // process) from connecting to it.
         machine.sh("mkdir www; echo impostor > www/index.html");
         let _impostor = machine.serve(7000, "busybox httpd -f -p 7000 -h www");
 

@@ -1,5 +1,6 @@
-//! Cooperative limits: the hook library refuses an allocation that would exceed a pod's GPU memory
-//! limit. A quarter of a GPU is 20Gi here, and the step `info` prints `FREE/TOTAL` in GiB.
+//! Cooperative limits: the hook library, which intercepts a pod's CUDA calls, refuses an allocation
+//! that would exceed a pod's GPU memory limit. A quarter of a GPU is 20Gi here, and the step `info`
+//! of `tests/programs/cuda.py` prints `FREE/TOTAL` in GiB.
 
 use std::{fs, path::Path, process::Command};
 
@@ -81,7 +82,8 @@ fn a_pods_processes_count_together_on_each_gpu_and_a_killed_process_frees_its_me
         machine.cluster.touch("out/first");
         machine.output("w", 2);
 
-        // The accounting does not depend on the agent, which is down when the third is let go.
+        // The accounting does not depend on the agent, which is down when the third process is
+        // allowed to start.
         agent.kill();
         machine.cluster.touch("out/both");
         agent.restart();

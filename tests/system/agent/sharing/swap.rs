@@ -67,8 +67,8 @@ fn an_idle_pod_is_swapped_out_of_all_its_gpus_and_back_at_its_next_call_even_aft
         machine.submit(&notebook, &format!("{on_first_gpu} & {on_second_gpu}"));
         machine.output("notebook", 2);
 
-        // The job needs one GPU, and the notebook leaves both. The driver times out at the first
-        // try to lock a process, so the agent has to try again.
+        // The job needs one GPU, and the notebook is swapped out of both. The driver times out at
+        // the first try to lock a process, so the agent has to try again.
         machine.set("busy-Lock", "");
         machine.submit(&format!("job {BURSTABLE}"), &cuda("alloc=70 say kernels"));
         assert_eq!(machine.output("job", 1), ["ok"]);
@@ -112,7 +112,7 @@ fn a_swap_that_fails_or_hangs_at_any_step_requeues_only_that_workload() {
             machine.submit(&format!("{name} {BURSTABLE}"), &script);
             machine.output(&name, 1);
 
-            // A second pod has the first swapped out, and waking the first has it swapped back.
+            // A second pod causes the first to be swapped out. Waking the first swaps it back in.
             machine.set(fault, "");
             let neighbour = format!("beside-{name} {BURSTABLE}");
             assert_eq!(machine.complete(&neighbour, &cuda("alloc=60")), "ok");
@@ -150,7 +150,8 @@ fn unswappable_memory_is_refused_or_held_to_the_request_and_freed_memory_returns
     with_swap(1, "80Gi", |machine| {
         let _agent = machine.agent("");
 
-        // A process without the hook library cannot be swapped, so its request is its limit.
+        // A process without the hook library, which intercepts CUDA calls, cannot be swapped, so
+        // its request is its limit.
         let script = format!("LD_PRELOAD=libm.so.6 exec {}", cuda("alloc=30 await=never"));
         let (code, message) = machine.fail(&format!("own-preload {BURSTABLE}"), &script);
         assert_eq!(code, "gpu-memory-limit", "{message}");
