@@ -50,9 +50,9 @@ impl<'a> Attempt<'a> {
     ) -> Result<Self, Refusal> {
         let id = find_object(state, asker, cluster, object)
             .map_err(|refusal| refusal.within("object"))?;
-        // `guard_of` gives the type of permission that protects an object, and the scope in which
+        // `permission_scope_of` gives the type of permission that protects an object, and the scope in which
         // it is checked. Only the account itself has none.
-        let (noun, scope) = state.guard_of(id).unwrap_or((Noun::Tenant, 0));
+        let (noun, scope) = state.permission_scope_of(id).unwrap_or((Noun::Tenant, 0));
         let workload = state.workloads.get(&WorkloadId(id));
         let action = action.trim().to_ascii_lowercase();
         let workload_noun = workload.map(|workload| noun_for(workload.submitted.kind()));
@@ -70,7 +70,7 @@ impl<'a> Attempt<'a> {
         let mut attempt =
             Self { state, permission, place, restricted_workload: None, managed_member: None };
         let Permission(required_noun, verb) = permission;
-        if matches!(verb, Verb::Delete | Verb::Update | Verb::Exec) && action != "resume" {
+        if matches!(verb, Verb::Delete | Verb::Update | Verb::Exec) {
             attempt.restricted_workload = workload;
         }
         if required_noun == noun && matches!(verb, Verb::Update | Verb::Delete) {

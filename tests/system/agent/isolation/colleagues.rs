@@ -57,6 +57,8 @@ fn colleagues_cannot_read_enter_or_end_each_others_work() {
         let lead =
             machine.cluster.service_account("lead", "project-administrator", "project/default");
         lead.ask("workload suspend w");
+        let verdict = machine.cluster.ask("access check amy resume workload/default/w");
+        assert_eq!(verdict["allowed"], false);
         let (code, _) = amy.person.refusal("workload resume w");
         assert_eq!(code, "forbidden");
         machine.cluster.ask("settings update --restrict-to-creator=false");
