@@ -137,14 +137,39 @@ fn read_mig(device: &Handle<'_>) -> Result<Mig, NvmlError> {
 fn number_groups<T>(items: &[T], are_connected: impl Fn(&T, &T) -> bool) -> Vec<u32> {
     let mut groups = vec![0; items.len()];
     let mut last_group = 0;
-    for (index, item) in items.iter().enumerate() {
-        if let Some(earlier) = items[..index].iter().position(|other| are_connected(other, item)) {
-            if groups[earlier] == 0 {
-                last_group += 1;
-                groups[earlier] = last_group;
+    for first in 0..items.len() {
+        if groups[first] != 0 {
+            continue;
+        }
+        // Find every item that can be reached from this one, directly or through others.
+        let mut members = vec![first];
+        let mut next = 0;
+        while let Some(&member) = members.get(next) {
+            next += 1;
+            for other in first + 1..items.len() {
+                if !members.contains(&other) && are_connected(&items[member], &items[other]) {
+                    members.push(other);
+                }
             }
-            groups[index] = groups[earlier];
+        }
+        if members.len() > 1 {
+            last_group += 1;
+            for member in members {
+                groups[member] = last_group;
+            }
         }
     }
     groups
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gpus_that_are_linked_only_through_a_later_one_share_its_group() {
+        let links = [(0, 2), (1, 2), (4, 5)];
+        let are_linked = |a: &u32, b: &u32| links.contains(&(*a.min(b), *a.max(b)));
+        assert_eq!(number_groups(&[0, 1, 2, 3, 4, 5], are_linked), [1, 1, 1, 0, 2, 2]);
+    }
 }
