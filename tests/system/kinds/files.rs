@@ -206,7 +206,7 @@ fn cp_copies_files_and_folders_both_ways_as_unix_cp_would() {
     for (arguments, cause) in [
         ("w:absent out", "absent"),
         ("absent w:", "cannot read absent"),
-        ("code w:absent/", "is no folder"),
+        ("code w:absent/", "is not a folder"),
         ("code out", "WORKLOAD:PATH"),
         ("w:code absent/x", "cannot write in absent"),
     ] {

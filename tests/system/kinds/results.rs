@@ -164,7 +164,7 @@ fn cp_changes_the_files_of_a_suspended_workspace_and_reads_a_specified_working_d
     cluster.ask("workspace submit lab --preemptible -- sleep 600");
     cluster.wait_for_phase("Running", "lab");
     fs::write(cluster.path("notes"), "a week of work\n").unwrap();
-    cluster.print("cp notes lab:~/notes");
+    cluster.print("cp notes lab:~");
 
     cluster.ask("workspace suspend lab");
     cluster.wait_for_phase("Stopped", "lab");

@@ -30,7 +30,7 @@ const PACK: &str = r#"cd -- "$(dirname -- "$1")" && exec tar -cf - "./$(basename
 /// entry is unpacked beside it and then renamed to `$1`.
 const UNPACK: &str = r#"[ -n "$2" ] || [ -d "$1" ] || mkdir -- "$1" || exit
 [ -d "$1" ] && exec tar -xof - -C "$1"
-case $1 in */) echo "$1 is no folder" >&2; exit 1;; esac
+case $1 in */) echo "$1 is not a folder" >&2; exit 1;; esac
 draft=$(mktemp -d "$(dirname -- "$1")/.allot-cp-XXXXXX") || exit
 tar -xof - -C "$draft" && mv -f -- "$draft/$2" "$1"
 status=$?; rm -rf -- "$draft"; exit $status"#;
@@ -87,11 +87,12 @@ impl<'a> Remote<'a> {
         if name.is_empty() || name.contains(['/', '.']) {
             return None;
         }
-        Some(Self {
-            name,
-            is_volume: volume.is_some(),
-            path: if path.is_empty() { "." } else { path },
-        })
+        let path = match path {
+            "" => ".",
+            "~" => "~/.",
+            path => path,
+        };
+        Some(Self { name, is_volume: volume.is_some(), path })
     }
 }
 
