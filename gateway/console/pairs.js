@@ -17,12 +17,13 @@ export function formatPairs(pairs) {
  * @returns {Record<string, string>}
  */
 export function parsePairs(text) {
-  const entries = nonBlankLines(text).map((line, index) => {
+  const entries = text.split("\n").flatMap((line, index) => {
+    if (line.trim() === "") return [];
     const separator = line.indexOf("=");
     if (separator < 0) throw new Error(`Line ${index + 1} has no “=”; write each as KEY=VALUE.`);
     const key = line.slice(0, separator).trim();
     const value = unquote(line.slice(separator + 1));
-    return [key, value];
+    return [[key, value]];
   });
   return Object.fromEntries(entries);
 }
