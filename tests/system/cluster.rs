@@ -34,19 +34,23 @@ pub const ALLOT: &str = env!("CARGO_BIN_EXE_allot-under-test");
 /// How long a test waits for anything. It is generous, because only a failing test waits this long.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
-const POLL_INTERVAL: Duration = Duration::from_millis(25);
+/// Most probes start a process, so a long wait polls less often to spare the other tests.
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(25);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Calls `probe` until it returns a value, and fails the test after [`TIMEOUT`]. `what` completes
 /// the message "gave up waiting for".
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + TIMEOUT;
+    let mut interval = FIRST_POLL_INTERVAL;
     loop {
         if let Some(found) = probe() {
             return found;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        sleep(POLL_INTERVAL);
+        sleep(interval);
+        interval = interval.mul_f32(1.25).min(MAX_POLL_INTERVAL);
     }
 }
 
