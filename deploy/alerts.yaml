@@ -42,7 +42,7 @@ groups:
         for: 2h
         labels: {severity: warning}
         annotations:
-          summary: No backup has ended for hours. See `journalctl -u allot-backup` on the hosts.
+          summary: No backup has completed for hours. See `journalctl -u allot-backup` on the hosts.
       - alert: AllotCertificateExpires
         expr: min by (of) (allot_certificate_expiry_timestamp_seconds) - time() < 21 * 86400
         for: 10m
@@ -102,7 +102,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The channel {{ $labels.channel }} takes no notifications. The leading control service's warnings say why.
+          summary: The channel {{ $labels.channel }} is not accepting notifications. The leading control service's warnings say why.
       - alert: AllotNotificationsDropped
         expr: max by (channel) (increase(allot_notifications_dropped[1h])) > 0
         labels: {severity: warning}

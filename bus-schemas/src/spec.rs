@@ -48,8 +48,9 @@ impl Source<'_> {
 }
 
 impl WorkloadSpec {
-    /// Returns only the fields that decide where a pod is placed. A master or leader does not
-    /// inherit these, so to be placed like its workers it needs the result as its spec.
+    /// Returns a spec with only the fields that decide where a pod is placed. A distributed
+    /// workload's master or leader pod does not inherit these fields from the workers' spec. To
+    /// place that pod like the workers, use the result as its spec.
     #[must_use]
     pub fn placement_fields(&self) -> Self {
         let Self { compute, node_affinity_required, node_type, tolerations, .. } = self.clone();
@@ -107,8 +108,8 @@ impl WorkloadSpec {
 
     /// Whether the pod's home directory lasts across its attempts.
     ///
-    /// The home of an inference replica never lasts. It mostly holds downloaded models, which every
-    /// update would leave behind.
+    /// The home of an inference replica never lasts. It mostly holds downloaded models, and since
+    /// an update replaces the replicas, each update would leave unused copies on disk.
     pub fn keeps_home(&self, kind: WorkloadKind) -> bool {
         match kind {
             WorkloadKind::Inference => false,
@@ -119,8 +120,8 @@ impl WorkloadSpec {
         }
     }
 
-    /// Whether Allot keeps any files for the pod. It may keep none for a pod whose working
-    /// directory is in storage that the user provides.
+    /// Whether Allot keeps any of the pod's files across attempts: its working directory, its
+    /// upload or its home. A working directory in storage that the user provides does not count.
     pub fn keeps_files(&self, kind: WorkloadKind) -> bool {
         self.keeps_working_dir() || self.upload.is_some() || self.keeps_home(kind)
     }

@@ -40,7 +40,7 @@ impl Guard {
         Self { max_offset: system_offset, bus_offset: None }
     }
 
-    fn hear_bus(&mut self, bus_offset: i64) {
+    fn record_bus_offset(&mut self, bus_offset: i64) {
         // Only the first reading of the bus's clock may raise `max_offset`, because a bus on this
         // host jumps together with the service.
         if self.bus_offset.is_none() {
@@ -92,13 +92,13 @@ pub(crate) fn uptime_ms() -> i64 {
 }
 
 /// Records the time that a majority of the bus's servers have reached, minus [`uptime_ms`].
-pub(crate) fn hear_bus(bus_offset: i64) {
-    guard().hear_bus(bus_offset);
+pub(crate) fn record_bus_offset(bus_offset: i64) {
+    guard().record_bus_offset(bus_offset);
 }
 
 /// Converts a trusted time to what the bus's clock will show then. Credentials expire by that
 /// clock.
-pub fn as_the_bus_counts(time: i64) -> i64 {
+pub fn to_bus_time(time: i64) -> i64 {
     let trusted_offset = wall_clock() - uptime_ms();
     let bus_lead = guard().bus_offset.map_or(0, |bus_offset| bus_offset - trusted_offset);
     if bus_lead > TOLERANCE_MS { time + bus_lead } else { time }
@@ -128,7 +128,7 @@ mod tests {
 
     fn started_at(system_offset: i64) -> Guard {
         let mut guard = Guard::new(system_offset);
-        guard.hear_bus(RIGHT);
+        guard.record_bus_offset(RIGHT);
         guard
     }
 
@@ -136,7 +136,7 @@ mod tests {
     fn a_jump_is_not_followed_even_if_the_bus_jumps_too() {
         let mut guard = started_at(RIGHT);
         assert_eq!(guard.trusted_offset(RIGHT + HOUR), RIGHT);
-        guard.hear_bus(RIGHT + HOUR);
+        guard.record_bus_offset(RIGHT + HOUR);
         assert_eq!(guard.trusted_offset(RIGHT + HOUR), RIGHT);
     }
 
@@ -156,7 +156,7 @@ mod tests {
     fn small_steps_are_followed_however_they_add_up() {
         let mut guard = started_at(RIGHT);
         for offset in (RIGHT..RIGHT + HOUR).step_by(1_000) {
-            guard.hear_bus(offset);
+            guard.record_bus_offset(offset);
             assert_eq!(guard.trusted_offset(offset), offset);
         }
     }

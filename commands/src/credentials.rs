@@ -177,7 +177,7 @@ fn sign(
     // server refuses to reload a configuration in which the operator's JWT has changed.
     if let Some(time) = expires_at {
         claims["iat"] = (wall_clock() / 1000).into();
-        claims["exp"] = (clock::as_the_bus_counts(time) / 1000).into();
+        claims["exp"] = (clock::to_bus_time(time) / 1000).into();
     }
     claims["jti"] = hex::encode(hash(claims.to_string().as_bytes())).into();
     let [header, claims] = [json!({"typ": "JWT", "alg": "ed25519-nkey"}), claims]

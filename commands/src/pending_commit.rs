@@ -56,7 +56,7 @@ impl PendingCommit {
             forget_before,
         };
         let bytes = Bytes::from(commit.encode_to_vec());
-        state.seal(&commit, hash(&bytes));
+        state.finalize_commit(&commit, hash(&bytes));
         bytes
     }
 }

@@ -400,7 +400,7 @@ fn a_commit_that_is_taken_back_leaves_no_trace_and_its_command_can_be_sent_again
     let answer = bench.send(ADMIN, &stored);
     let mut waiting = Some(request(&lost));
     assert!(bench.writer.step(bench.now, || waiting.take()).commit.is_some());
-    bench.writer.take_back(bench.follower.clone(), bench.now).unwrap();
+    bench.writer.roll_back(bench.follower.clone(), bench.now).unwrap();
     assert_eq!(
         [&stored, &lost].map(|command| bench.writer.recall(&request(command))),
         [Some(answer), None]

@@ -35,13 +35,13 @@ impl State {
         for event in &commit.events {
             self.apply(event, commit.time, touched)?;
         }
-        self.seal(commit, hash);
+        self.finalize_commit(commit, hash);
         Ok(())
     }
 
     /// Finalizes a commit whose events have been applied: updates the receipts (the stored replies
     /// to recent commands) and the head (which commit was applied last).
-    pub fn seal(&mut self, commit: &Commit, hash: [u8; 32]) {
+    pub fn finalize_commit(&mut self, commit: &Commit, hash: [u8; 32]) {
         self.receipts.forget_before(commit.forget_before);
         for receipt in &commit.receipts {
             self.receipts.remember(receipt);
@@ -254,7 +254,7 @@ impl Fold<'_> {
         let Self { state, id, time, actor, .. } = self;
         apply(state)?;
         state.note_version(id);
-        if state.guard_of(id).is_none() {
+        if state.permission_scope_of(id).is_none() {
             state.stamps.remove(&id);
             return Ok(());
         }

@@ -127,11 +127,11 @@ pub fn tidy_finding(finding: &mut Finding) {
 }
 
 /// Checks the field `validForSeconds`, and returns it in milliseconds.
-pub fn check_seconds(seconds: u32, max_ms: i64) -> Result<i64, Refusal> {
+pub fn check_seconds(field: &str, seconds: u32, max_ms: i64) -> Result<i64, Refusal> {
     let duration_ms = i64::from(seconds) * 1000;
     if !(1..=max_ms).contains(&duration_ms) {
         let remedy = format!("give a time from 1s to {}", format_duration(max_ms));
-        return Err(Refusal::invalid(remedy).within("validForSeconds"));
+        return Err(Refusal::invalid(remedy).within(field));
     }
     Ok(duration_ms)
 }

@@ -20,7 +20,7 @@ impl State {
 
     /// Records that the event which was just applied changed or deleted the object.
     pub(crate) fn note_version(&mut self, id: u64) {
-        let still_exists = self.guard_of(id).is_some();
+        let still_exists = self.permission_scope_of(id).is_some();
         if still_exists {
             self.versions.insert(id, self.last_event_id);
         } else {

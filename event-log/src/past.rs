@@ -22,12 +22,12 @@ const MAX_KEPT: usize = 4;
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
 /// A past state. Its scheduler indexes are built when they are first needed.
-pub struct Frozen {
+pub struct PastState {
     pub state: State,
     engine: Mutex<Option<Engine>>,
 }
 
-impl Frozen {
+impl PastState {
     pub fn with_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> T {
         let mut engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
         read(engine.get_or_insert_with(|| Engine::new(self.state.clone())))
@@ -39,7 +39,7 @@ pub struct Past {
     snapshots: Snapshots,
     rebuilds: Semaphore,
     walks: Semaphore,
-    kept: Mutex<VecDeque<(Arc<Frozen>, Instant)>>,
+    kept: Mutex<VecDeque<(Arc<PastState>, Instant)>>,
 }
 
 /// The last commit to include, as a limit on both its position (its number) and its time.
@@ -87,7 +87,11 @@ impl Past {
         Self { log, snapshots, rebuilds, walks, kept: Mutex::default() }
     }
 
-    pub async fn state_at(&self, cutoff: Cutoff, present: &State) -> Result<Arc<Frozen>, Refusal> {
+    pub async fn state_at(
+        &self,
+        cutoff: Cutoff,
+        present: &State,
+    ) -> Result<Arc<PastState>, Refusal> {
         let kept = self.kept().into_iter().filter(|frozen| cutoff.includes(&frozen.state.head));
         let nearest = kept.max_by_key(|frozen| frozen.state.head.position);
         if let Some(frozen) = &nearest
@@ -123,14 +127,14 @@ impl Past {
     }
 
     /// Puts the state first in the cache, and returns the cached copy.
-    pub fn keep(&self, state: State) -> Arc<Frozen> {
+    pub fn keep(&self, state: State) -> Arc<PastState> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let known = kept
             .iter()
             .position(|(frozen, _)| frozen.state.head == state.head)
             .and_then(|index| kept.remove(index));
         let frozen = known.map_or_else(
-            || Arc::new(Frozen { state, engine: Mutex::new(None) }),
+            || Arc::new(PastState { state, engine: Mutex::new(None) }),
             |(frozen, _)| frozen,
         );
         kept.push_front((frozen.clone(), Instant::now()));
@@ -139,7 +143,7 @@ impl Past {
     }
 
     /// Drops the cached states that have expired, and returns the rest.
-    pub fn kept(&self) -> Vec<Arc<Frozen>> {
+    pub fn kept(&self) -> Vec<Arc<PastState>> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         kept.retain(|(_, since)| since.elapsed() < KEPT_FOR);
         kept.iter().map(|(frozen, _)| frozen.clone()).collect()

@@ -11,11 +11,11 @@ pub const RESTORING_HEADER: &str = "Allot-Restoring";
 
 impl Log {
     /// Whether a restore has copied the commit at this position.
-    pub async fn is_copied(&self, position: u64) -> Result<bool, Refusal> {
+    pub async fn was_written_by_restore(&self, position: u64) -> Result<bool, Refusal> {
         if position == 0 {
             return Ok(false);
         }
-        match self.insist(|| self.stream.get_raw_message(position)).await {
+        match self.request_with_retries(|| self.stream.get_raw_message(position)).await {
             Ok(message) => Ok(message.headers.get(RESTORING_HEADER).is_some()),
             Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(false),
             Err(error) => Err(unreachable(error)),
@@ -26,7 +26,7 @@ impl Log {
     /// and the logins (keys for the bus) of that moment, including those revoked since.
     pub async fn refuse_if_half_restored(&self) -> Result<(), Refusal> {
         let head = self.head().await?;
-        if self.is_copied(head).await? {
+        if self.was_written_by_restore(head).await? {
             return Err(Refusal::conflict(format!(
                 "the log is half restored, as far as position {head}; let the restore finish, or \
                  run it again"

@@ -44,7 +44,7 @@ pub struct Log {
     /// Each of Allot's streams and buckets is kept on this many servers.
     pub replicas: usize,
     pub(crate) stream: Stream<()>,
-    /// Held by whoever is repeating a request. See [`Self::insist`].
+    /// Held by whoever is repeating a request. See [`Self::request_with_retries`].
     asking_again: Arc<Mutex<()>>,
     /// Held while [`Self::scrub`] reads the replicas in full, so that two scrubs do not overlap.
     pub(crate) scrubbing: Arc<Mutex<()>>,
@@ -146,7 +146,7 @@ impl Log {
     }
 
     pub(crate) async fn info(&self) -> Result<Info, Refusal> {
-        self.insist(|| self.stream.get_info()).await.map_err(unreachable)
+        self.request_with_retries(|| self.stream.get_info()).await.map_err(unreachable)
     }
 
     /// Whether the bus says that there is no such stream, rather than failing to answer.
@@ -168,7 +168,7 @@ impl Log {
     }
 
     pub(crate) async fn leaders_copy(&self, position: u64) -> Result<Option<Stored>, Refusal> {
-        match self.insist(|| self.stream.get_raw_message(position)).await {
+        match self.request_with_retries(|| self.stream.get_raw_message(position)).await {
             Ok(message) => {
                 let stated_hash = message.headers.get(HASH_HEADER).map(ToString::to_string);
                 Ok(Some(Stored { position, bytes: message.payload, stated_hash }))
@@ -193,7 +193,7 @@ impl Log {
     /// Replicas do not answer while they have no leader, and a new leader never sees earlier
     /// requests. Only one caller repeats at a time, because the NATS client keeps every unanswered
     /// request.
-    pub(crate) async fn insist<F: Future>(&self, ask: impl Fn() -> F) -> F::Output {
+    pub(crate) async fn request_with_retries<F: Future>(&self, ask: impl Fn() -> F) -> F::Output {
         let again = async {
             sleep(ASK_AGAIN_AFTER).await;
             let _permit = self.asking_again.lock().await;

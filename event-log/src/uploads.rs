@@ -27,7 +27,7 @@ const MAX_BYTES: u64 = 8 << 30;
 const MAX_PARTS_OF_A_PROJECT: usize = 2_048;
 
 /// An unused upload is kept this long, because its workload may be about to be submitted.
-pub const SPARED_FOR: Duration = Duration::from_secs(600);
+pub const UNUSED_GRACE_PERIOD: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Uploads {

@@ -8,7 +8,7 @@
 //! - [`SHOW_CODE`]: the page shows the code, for the user to paste into `allot login`.
 //! - Anything else: the browser began at [`start`]. The rest of `state` must be the hash of the
 //!   verifier in its cookie, so an attacker cannot make someone else's browser finish a sign-in
-//! that the attacker began.
+//!   that the attacker began.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! The process's connection to the agent, and the thread that listens on it.
+//! The connection from a pod's process, which has preloaded this library, to the node's agent, and
+//! the thread that listens on that connection.
 //!
 //! The first use of the link starts that thread, which keeps reconnecting for as long as the
 //! process lives. While the agent is not connected, kernels are launched without a lease (a time
@@ -19,8 +20,8 @@ use crate::{
     wire::{self, Frame, Message},
 };
 
-/// The longest that any thread here sleeps. It also bounds how soon the agent hears that a
-/// swapped-out process has called the driver.
+/// The longest that any thread here sleeps. It is therefore also the longest delay before the agent
+/// is told that a swapped-out process has called the driver, and needs its GPU memory back.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]

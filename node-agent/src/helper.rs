@@ -5,17 +5,13 @@
 
 use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
-use crate::{
-    files, gpus,
-    pods::{self, folder::Folder},
-    self_test, sharing,
-};
+use crate::{files, gpus, pods, self_test, sharing};
 
 /// A helper's job. The program that runs the agent must check [`Helper::called`] before it parses
 /// its own arguments.
 pub enum Helper {
-    /// Supervises the pod whose records are in this folder.
-    Shim { folder: PathBuf },
+    /// Forks the shims, each of which supervises one pod.
+    Shim,
     /// Becomes the program of an exec session in a pod that runs as host processes.
     EnterPod { folder: PathBuf },
     /// Reads or writes inside a pod's files. The job is JSON.
@@ -35,7 +31,7 @@ impl Helper {
     pub fn called() -> Option<Self> {
         let mut args = env::args_os().skip(1);
         match (args.next()?.to_str()?, args.next().map(PathBuf::from)) {
-            ("shim", Some(folder)) => Some(Self::Shim { folder }),
+            ("shim", None) => Some(Self::Shim),
             ("enter-pod", Some(folder)) => Some(Self::EnterPod { folder }),
             ("work-on-files", Some(job)) => Some(Self::Files { job: job.to_str()?.to_owned() }),
             ("try-mounts", None) => Some(Self::TryMounts),
@@ -48,7 +44,7 @@ impl Helper {
 
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Shim { folder } => pods::shim::run(Folder::at(&folder)),
+            Self::Shim => pods::forker::serve()?.map_or(Ok(()), pods::shim::run),
             Self::EnterPod { folder } => pods::enter::run(&folder),
             Self::Files { job } => files::worker::run(&job),
             Self::TryMounts => pods::host_volumes::enter_namespace(),
@@ -65,7 +61,7 @@ impl Helper {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("allot").current_dir("/");
         match self {
-            Self::Shim { folder } => command.arg("shim").arg(folder),
+            Self::Shim => command.arg("shim"),
             Self::EnterPod { folder } => command.arg("enter-pod").arg(folder),
             Self::Files { job } => command.arg("work-on-files").arg(job),
             Self::TryMounts => command.arg("try-mounts"),

@@ -116,7 +116,7 @@ impl Recorder {
             .chain(state.departments.keys().map(|id| id.0))
             .chain(state.projects.keys().map(|id| id.0));
         for id in ids {
-            if let Some((_, scope)) = state.guard_of(id)
+            if let Some((_, scope)) = state.permission_scope_of(id)
                 && state.place_or_account(scope).cluster == cluster.0
                 && let Some(action) = definition(&state, id)
             {

@@ -1,5 +1,5 @@
-//! The state that all processes share: each GPU's memory and time, and which processes are
-//! checkpointed.
+//! The simulated GPUs of the tests' stand-in for the CUDA driver. All processes that load the
+//! stand-in share this state: each GPU's memory and time, and which processes are checkpointed.
 //!
 //! All of it is in files under [`FOLDER`]. A process locks that folder while it changes them, so
 //! two processes cannot both take the same memory or the same time.

@@ -4,7 +4,7 @@ use allot_bus::full_disk::Sign;
 use allot_domain::Time;
 
 use super::{
-    network::{Address, CONTROLS, NEVER, NODES, Network, PROJECTIONS, SECOND, Weather},
+    network::{Address, CONTROLS, FaultRates, NEVER, NODES, Network, PROJECTIONS, SECOND},
     simulation::Simulation,
 };
 
@@ -66,17 +66,17 @@ impl Chaos {
 
 impl Simulation {
     /// Injects the next random fault, or ends the faults once [`FAULTS_END`] is reached.
-    pub fn wreak_havoc(&mut self) {
+    pub fn inject_next_fault(&mut self) {
         let network = &mut self.world.network;
         if network.now >= FAULTS_END {
             (network.weather, self.chaos.lies_in_ambush, self.chaos.due_at) =
-                (Weather::default(), false, NEVER);
+                (FaultRates::default(), false, NEVER);
             return network.trace(|| "the faults are over".into());
         }
         self.chaos.due_at = network.after(0..4 * SECOND).min(FAULTS_END);
         if network.chance(30) {
             let [lost, repeated, late] = [(); 3].map(|()| network.pick(&[0, 0, 2, 5, 15]));
-            network.weather = Weather { lost, repeated, late };
+            network.weather = FaultRates { lost, repeated, late };
             network.trace(|| format!("{:?}", network.weather));
         }
         if !self.chaos.faults.is_empty() {

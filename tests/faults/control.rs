@@ -195,7 +195,9 @@ impl Shell {
                 if matches!(request, StreamRequest::Publish { .. }) {
                     network.note("the outcome of a publish was unknown");
                 }
-                self.leader.hear(request.timed_out(), clocks(self.address, network)).unwrap();
+                self.leader
+                    .handle_answer(request.timed_out(), clocks(self.address, network))
+                    .unwrap();
             }
             None => {}
         }
@@ -255,7 +257,7 @@ impl Shell {
                 if self.call.take_if(|call| call.inbox == Some(envelope.inbox)).is_none() {
                     return;
                 }
-                self.leader.hear(answer.clone(), now).unwrap();
+                self.leader.handle_answer(answer.clone(), now).unwrap();
                 self.note_outcome(answer, network);
             }
             _ => {}

@@ -35,7 +35,7 @@ impl Simulation {
         for workload in state.workloads.values() {
             ensure!(workload.stage != Stage::Deleting, "{} is not deleted", workload.name());
             ensure!(
-                workload.room.is_none(),
+                workload.held_placement.is_none(),
                 "{} has not started in the room that was made",
                 workload.name()
             );

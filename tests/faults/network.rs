@@ -123,7 +123,7 @@ pub struct Host {
 
 /// The percentage of messages that meet each fate.
 #[derive(Debug, Default)]
-pub struct Weather {
+pub struct FaultRates {
     pub lost: u32,
     pub repeated: u32,
     pub late: u32,
@@ -134,7 +134,7 @@ pub struct Network {
     pub now: Time,
     pub random: Rng,
     pub hosts: Vec<Host>,
-    pub weather: Weather,
+    pub weather: FaultRates,
     pub last_late_arrival: Time,
     /// How many times each situation that was passed to [`Self::note`] has arisen.
     pub happened: BTreeMap<&'static str, u64>,
@@ -158,7 +158,7 @@ impl Network {
             now: 0,
             random: Rng::with_seed(seed),
             hosts: Address::all().map(host).collect(),
-            weather: Weather::default(),
+            weather: FaultRates::default(),
             last_late_arrival: 0,
             happened: BTreeMap::new(),
             traces,

@@ -147,7 +147,7 @@ impl Simulation {
             self.steps += 1;
             assert!(self.steps < MAX_STEPS, "the cluster never rests");
             if next == self.chaos.due_at {
-                self.wreak_havoc();
+                self.inject_next_fault();
             } else if next == arrives_at {
                 self.deliver();
             } else {

@@ -10,7 +10,7 @@ use super::{
     chaos::{FAULTS_BEGIN, FAULTS_END},
     network::{Address, Envelope, Message, NEVER, Network, SECOND},
     simulation::{Process, World},
-    work::{Work, last_wish, setting},
+    work::{Work, probe_action, setting},
 };
 
 /// When the command that sets up the cluster is sent. The first writer leads by then.
@@ -27,7 +27,7 @@ pub struct Users {
     /// waits for it any more.
     commands_by_inbox: BTreeMap<u64, String>,
     /// The id of the latest command that was sent after the faults.
-    last_wish: Option<String>,
+    probe_action: Option<String>,
     /// Whether a command that was sent after the faults has been accepted.
     pub are_served_again: bool,
 }
@@ -54,14 +54,14 @@ impl Users {
             self.send(setting(network), network);
             self.wishes_at = FAULTS_BEGIN;
         } else if network.now < FAULTS_END {
-            let action = self.work.next_wish(network);
+            let action = self.work.next_action(network);
             self.send(vec![action], network);
             let longest = network.pick(&[10, 5 * SECOND, 5 * SECOND]);
             self.wishes_at = network.after(0..longest);
         } else if self.are_served_again {
             self.wishes_at = NEVER;
         } else {
-            self.last_wish = Some(self.send(vec![last_wish()], network));
+            self.probe_action = Some(self.send(vec![probe_action()], network));
             self.wishes_at = network.now + 5 * SECOND;
         }
     }
@@ -111,7 +111,8 @@ impl Process for Users {
             }
             refusal => {
                 oracle.check_answer(id, reply, network);
-                self.are_served_again |= refusal.is_none() && self.last_wish.as_ref() == Some(id);
+                self.are_served_again |=
+                    refusal.is_none() && self.probe_action.as_ref() == Some(id);
             }
         }
     }

@@ -53,7 +53,7 @@ pub fn setting(network: &mut Network) -> Vec<Action> {
 
 /// Returns the action that is sent after the faults, to show that the cluster accepts commands
 /// again. Any action would do.
-pub fn last_wish() -> Action {
+pub fn probe_action() -> Action {
     action(json!({"uncordonNode": {"name": node_name(0)}}))
 }
 
@@ -67,7 +67,7 @@ pub struct Work {
 
 impl Work {
     /// Draws the next action that a user sends.
-    pub fn next_wish(&mut self, network: &mut Network) -> Action {
+    pub fn next_action(&mut self, network: &mut Network) -> Action {
         let earlier = (!self.submitted.is_empty()).then(|| {
             let (project, name) = &self.submitted[network.number_below(self.submitted.len())];
             json!({"project": project, "name": name})

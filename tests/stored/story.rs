@@ -86,7 +86,7 @@ impl Facts {
                 view.retries,
                 view.exit_code,
                 pods.collect::<Vec<_>>(),
-                workload.room.is_some(),
+                workload.held_placement.is_some(),
                 workload.reservation.is_some()
             );
             self.add("workload", id.0, fact);

@@ -107,28 +107,26 @@ fn a_killed_shim_leaves_no_process_on_the_gpu() {
 }
 
 #[test]
-fn each_shim_names_its_pods_folder_and_outlives_the_agent() {
+fn shims_outlive_their_fork_helper_and_their_agent() {
     let cluster = Cluster::start("--nodes 1 --gpus 2");
-    let names = ["first", "second"];
-    let shim_pids = names.map(|name| {
-        let script = format!("echo $PPID > {name}; until test -e go; do sleep 0.05; done");
+    // A pod's parent is its shim, and the shim's parent is the helper that forked it.
+    let start_pod_and_find_helper = |name: &str| {
+        let script = format!(
+            "ps -o ppid= -p $PPID | tr -d ' ' > {name}; until test -e go; do sleep 0.05; done"
+        );
         cluster.submit(&format!("{name} -g 1"), &script);
         cluster.wait_for_pid_file(name)
-    });
+    };
+    let names = ["first", "second"];
+    let first_helper = start_pod_and_find_helper(names[0]);
+    assert_ne!(first_helper, cluster.pid_of("node-1"));
+    signal(first_helper, Signal::SIGKILL);
+    wait_until("the helper to end", || !is_alive(first_helper));
 
-    // A shim is the process that supervises one pod. Its command line names the pod's folder, and
-    // the lock file there holds the shim's pid.
-    for shim_pid in shim_pids {
-        let command_line = fs::read_to_string(format!("/proc/{shim_pid}/cmdline")).unwrap();
-        let folder = command_line.strip_prefix("allot\0shim\0").unwrap().trim_end_matches('\0');
-        let recorded_pid = fs::read_to_string(format!("{folder}/lock")).unwrap();
-        assert_eq!(recorded_pid.trim(), shim_pid.to_string());
-    }
-
-    let agent_pid = cluster.pid_of("node-1");
-    signal(agent_pid, Signal::SIGKILL);
-    wait_until("the agent to end", || !is_alive(agent_pid));
-    assert!(shim_pids.into_iter().all(is_alive));
+    let second_helper = start_pod_and_find_helper(names[1]);
+    assert_ne!(second_helper, first_helper);
+    signal(cluster.pid_of("node-1"), Signal::SIGKILL);
+    wait_until("the helper to end with its agent", || !is_alive(second_helper));
 
     cluster.touch("go");
     for name in names {

@@ -41,7 +41,7 @@ impl Bus {
             servers.iter().filter_map(|server| parse_time(&server.time).ok()).collect();
         times.sort_unstable();
         if let Some(reached_by_a_majority) = times.iter().rev().nth(self.replicas / 2) {
-            clock::hear_bus(reached_by_a_majority - asked_at);
+            clock::record_bus_offset(reached_by_a_majority - asked_at);
         }
         *self.servers.lock().unwrap_or_else(PoisonError::into_inner) = servers;
     }

@@ -77,7 +77,7 @@ impl Side {
     /// Processes a segment from the peer.
     pub fn hear(&mut self, segment: &Segment) {
         self.ticks_since_heard = 0;
-        self.hear_acknowledgement(segment.received);
+        self.handle_acknowledgement(segment.received);
 
         let expected_offset = self.consumed_offset + self.incoming.len() as u64;
         let Some(known_bytes) = expected_offset.checked_sub(segment.offset) else {
@@ -95,7 +95,7 @@ impl Side {
         }
     }
 
-    fn hear_acknowledgement(&mut self, offset: u64) {
+    fn handle_acknowledgement(&mut self, offset: u64) {
         let count = offset.saturating_sub(self.acknowledged_offset).min(self.outgoing.len() as u64);
         if count == 0 {
             return;

@@ -55,7 +55,9 @@ pub async fn refuse_if_in_use(bus: &Bus) -> anyhow::Result<()> {
     let log = open_log(bus).await?;
     let head = log.head().await?;
     ensure!(
-        head == 0 || log.is_copied(head).await? || log.is_copied(head - 1).await?,
+        head == 0
+            || log.was_written_by_restore(head).await?
+            || log.was_written_by_restore(head - 1).await?,
         not_empty(head)
     );
     Ok(())
@@ -113,7 +115,7 @@ impl Plan {
         if start == end + 1 && self.has_already_finished(&log).await? {
             return self.summary(0);
         }
-        if start > 0 && !log.is_copied(start).await? {
+        if start > 0 && !log.was_written_by_restore(start).await? {
             bail!(not_empty(start));
         }
         refuse_if_services_run(bus).await?;

@@ -42,7 +42,7 @@ impl FromFile {
             bail!(Refusal::invalid("give a file with one workload; `allot apply` takes several"));
         };
         let Some(Kind::SubmitWorkload(mut submit)) = item.action.kind.take() else {
-            bail!(Refusal::invalid("this is no workload; `allot apply` takes every kind"));
+            bail!(Refusal::invalid("this is not a workload; `allot apply` takes every kind"));
         };
         if let Some(prefix) = item.name_prefix() {
             submit.name = allot_manifests::prefixed_name(prefix, session.first_command_id());

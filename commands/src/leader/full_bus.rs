@@ -29,7 +29,7 @@ impl<R> Leader<R> {
         let mut commit = appender.commit().clone();
         let mut refusal = may_take_effect(&full.refusal);
         if !full.may_be_stored && !replies.is_empty() {
-            self.writer.take_back(self.committed.clone(), now.date)?;
+            self.writer.roll_back(self.committed.clone(), now.date)?;
             let first_commit = self.writer.step(now.date, || None).commit;
             commit = first_commit.ok_or_else(|| Refusal::conflict("a new term has no commit"))?;
             refusal = nothing_done(&full.refusal);
@@ -61,14 +61,14 @@ impl<R> Leader<R> {
         }
     }
 
-    pub(super) fn hear_while_full(
+    pub(super) fn handle_answer_while_full(
         &mut self,
         answer: StreamAnswer,
         mut appender: Appender,
         reason: Refusal,
         now: Now,
     ) {
-        match appender.hear(answer) {
+        match appender.handle_answer(answer) {
             Progress::Ask { request, delay } => {
                 self.outputs.push_back(Output::Ask { request, delay });
                 self.phase = Phase::WaitingForSpace(appender, reason);

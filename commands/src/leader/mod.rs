@@ -46,7 +46,7 @@ pub struct Now {
 
 /// What the caller must do. `R` identifies the recipient of a reply.
 pub enum Output<R> {
-    /// Wait for the delay, send the request, and pass its answer to [`Leader::hear`].
+    /// Wait for the delay, send the request, and pass its answer to [`Leader::handle_answer`].
     Ask {
         request: StreamRequest,
         delay: Duration,
@@ -195,9 +195,9 @@ impl<R> Leader<R> {
     }
 
     /// Takes the answer to the last [`Output::Ask`]. An error is fatal to the service.
-    pub fn hear(&mut self, answer: StreamAnswer, now: Now) -> Result<(), Refusal> {
+    pub fn handle_answer(&mut self, answer: StreamAnswer, now: Now) -> Result<(), Refusal> {
         match mem::replace(&mut self.phase, Phase::Idle) {
-            Phase::Storing(mut appender, batch) => match appender.hear(answer) {
+            Phase::Storing(mut appender, batch) => match appender.handle_answer(answer) {
                 Progress::Ask { request, delay } => {
                     self.outputs.push_back(Output::Ask { request, delay });
                     self.phase = Phase::Storing(appender, batch);
@@ -210,9 +210,9 @@ impl<R> Leader<R> {
                 Progress::Fenced => self.end(),
                 Progress::Full(full) => self.wait_for_space(&appender, batch.replies, full, now)?,
             },
-            Phase::Confirming(batch) => self.hear_head(answer, batch),
+            Phase::Confirming(batch) => self.handle_head(answer, batch),
             Phase::WaitingForSpace(appender, reason) => {
-                self.hear_while_full(answer, appender, reason, now);
+                self.handle_answer_while_full(answer, appender, reason, now);
             }
             unasked @ (Phase::Idle | Phase::Ended) => self.phase = unasked,
         }
@@ -272,7 +272,7 @@ impl<R> Leader<R> {
         }
     }
 
-    fn hear_head(&mut self, answer: StreamAnswer, batch: Batch<R>) {
+    fn handle_head(&mut self, answer: StreamAnswer, batch: Batch<R>) {
         match answer {
             StreamAnswer::Head(head) if head == self.writer.position() => self.reply(batch.replies),
             StreamAnswer::Failed(failure) => {

@@ -139,7 +139,7 @@ impl Shell<'_> {
             tokio::select! {
                 heard = &mut answer => {
                     answer = pending().boxed();
-                    leader.hear(heard, now())?;
+                    leader.handle_answer(heard, now())?;
                 }
                 waiting = requests.recv() => {
                     let waiting = waiting.context("the command queue was closed")?;

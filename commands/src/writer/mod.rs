@@ -2,7 +2,7 @@
 //!
 //! Each [`Writer::step`] decides a batch of requests against the state in memory, runs a scheduling
 //! pass, and returns the resulting commit with the replies. The state already includes that commit,
-//! so the caller must store it, or else discard the writer or have it [`Writer::take_back`] the
+//! so the caller must store it, or else discard the writer or have it [`Writer::roll_back`] the
 //! commit. Events that do not fit wait in a backlog. No request is taken until the backlog is
 //! empty, so the log has the events in the order in which they were applied.
 
@@ -137,7 +137,7 @@ impl Writer {
 
     /// Undoes a commit that is known not to be stored, by taking over again from the state before
     /// it.
-    pub fn take_back(&mut self, before: State, now: Time) -> Result<(), Refusal> {
+    pub fn roll_back(&mut self, before: State, now: Time) -> Result<(), Refusal> {
         let term = Term {
             name: &self.name,
             sealer: self.sealer.clone(),

@@ -215,7 +215,9 @@ impl Grants {
             return true;
         }
         // The current state comes first, because a member may have moved to another scope since.
-        let Some((noun, scope)) = self.current.guard_of(id).or_else(|| state.guard_of(id)) else {
+        let Some((noun, scope)) =
+            self.current.permission_scope_of(id).or_else(|| state.permission_scope_of(id))
+        else {
             return false;
         };
         let verb = if state.access.join_tokens.contains_key(&id) { Verb::Join } else { Verb::Read };

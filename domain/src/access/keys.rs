@@ -116,7 +116,7 @@ pub(crate) fn create(
     let max_lifetime_ms = Lifetimes::of(state).longest_access_key;
     let lifetime_ms = match create.valid_for_seconds {
         0 => DEFAULT_KEY_LIFETIME_MS.min(max_lifetime_ms),
-        seconds => check_seconds(seconds, max_lifetime_ms)?,
+        seconds => check_seconds("validForSeconds", seconds, max_lifetime_ms)?,
     };
     if state.names.get(EntityType::AccessKey, user_id, name).is_some() {
         return Err(Refusal::conflict(format!(

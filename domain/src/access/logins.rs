@@ -83,7 +83,8 @@ pub(crate) fn create(
     create: &CreateLogin,
 ) -> Result<ActionResult, Refusal> {
     let creator = login_of(sender)?;
-    let mut lifetime_ms = check_seconds(create.valid_for_seconds, MAX_DELEGATION_MS)?;
+    let mut lifetime_ms =
+        check_seconds("validForSeconds", create.valid_for_seconds, MAX_DELEGATION_MS)?;
     // A delegated login is never checked with the identity provider, so its lifetime must not
     // exceed the interval at which a session is checked.
     if creator.method() == SignInMethod::Sso {

@@ -125,7 +125,7 @@ impl State {
 
     /// Returns the noun whose permissions guard the object with this id, and the id of the scope in
     /// which they are needed. All ids come from one counter, so an id identifies its type too.
-    pub fn guard_of(&self, id: u64) -> Option<(Noun, u64)> {
+    pub fn permission_scope_of(&self, id: u64) -> Option<(Noun, u64)> {
         let access = &self.access;
         if let Some(workload) = self.workloads.get(&WorkloadId(id)) {
             Some((Noun::Workloads, workload.project().0))

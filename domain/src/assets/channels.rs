@@ -150,8 +150,7 @@ fn check_fields(channel: &Channel, secret: &str) -> Result<(), Refusal> {
     }
     check_count(to.len(), MAX_RECIPIENTS, "recipients").map_err(|refusal| refusal.within("to"))?;
     if channel.warn_seconds != 0 {
-        check_seconds(channel.warn_seconds, MAX_WARNING_MS)
-            .map_err(|refusal| refusal.within("warnSeconds"))?;
+        check_seconds("warnSeconds", channel.warn_seconds, MAX_WARNING_MS)?;
     }
     Ok(())
 }

@@ -39,7 +39,8 @@ pub(crate) fn create_token(
         id: tx.state.next_id(),
         cluster_id: cluster.0,
         hash: create.hash.clone(),
-        expires_at: tx.time + check_seconds(create.valid_for_seconds, MAX_LIFETIME_MS)?,
+        expires_at: tx.time
+            + check_seconds("validForSeconds", create.valid_for_seconds, MAX_LIFETIME_MS)?,
         uses: create.uses.max(1),
         labels: create.labels.clone(),
         creator_id: tx.actor.id,

@@ -141,12 +141,12 @@ impl Effective {
 
     /// Returns the merged settings for a section's pods, from the widest scope to the narrowest.
     pub fn entries(&self, section: Section) -> Vec<Entry> {
-        self.entries_lending(section, |_| true)
+        self.entries_inheriting(section, |_| true)
     }
 
     /// Like [`Self::entries`], but a master inherits the workers' defaults only for the fields that
     /// `may_inherit` accepts.
-    pub fn entries_lending(
+    pub fn entries_inheriting(
         &self,
         section: Section,
         may_inherit: impl Fn(&str) -> bool,

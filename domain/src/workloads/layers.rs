@@ -126,7 +126,7 @@ impl<'a> Layers<'a> {
         policy: &Effective,
     ) -> Result<RoleSpec, Refusal> {
         let written = tree::of(spec)?;
-        let settings = policy.entries_lending(section, |_| false);
+        let settings = policy.entries_inheriting(section, |_| false);
         if self.is_kubernetes_object() {
             return Ok(RoleSpec { specified: written, settings });
         }
@@ -166,7 +166,7 @@ impl<'a> Layers<'a> {
             ("storage", "pvc") => !self.submit.master_no_pvcs,
             _ => true,
         };
-        Ok(RoleSpec { specified, settings: policy.entries_lending(section, inherits_default) })
+        Ok(RoleSpec { specified, settings: policy.entries_inheriting(section, inherits_default) })
     }
 
     /// Returns the value that a master or a leader inherits for a field. `written` is the spec that

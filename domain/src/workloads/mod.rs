@@ -50,7 +50,7 @@ pub use pod::Pod;
 pub use privileges::posix_user_in;
 pub(crate) use privileges::read_allowed;
 pub use reconcile::reconcile;
-pub use replicas::NeedsPlaceOf;
+pub use replicas::WouldFitInsteadOf;
 pub(crate) use replicas::scale;
 pub(crate) use report::{record_report, report};
 pub use retire::is_behind_in_retiring;

@@ -7,7 +7,7 @@
 use allot_bus_schemas::{WorkloadKind, change::Kind, codes};
 
 use super::{
-    NeedsPlaceOf, Stage, Workload,
+    Stage, Workload, WouldFitInsteadOf,
     dependencies::broken_dependency,
     ending::{fail, remove_or_stop},
     replicas, sweeps,
@@ -17,7 +17,7 @@ use crate::{Corrupt, Transaction, WorkloadId};
 pub fn reconcile(
     tx: &mut Transaction,
     id: WorkloadId,
-    needs_place_of: NeedsPlaceOf<'_>,
+    would_fit_instead_of: WouldFitInsteadOf<'_>,
 ) -> Result<(), Corrupt> {
     let Some(workload) = tx.state.workloads.get(&id).cloned() else { return Ok(()) };
     if workload.stage == Stage::Held {
@@ -33,7 +33,7 @@ pub fn reconcile(
     } else if workload.stage == Stage::Deleting {
         delete_set(tx, &workload)
     } else if workload.submitted.kind() == WorkloadKind::Inference {
-        replicas::reconcile(tx, &workload, needs_place_of)
+        replicas::reconcile(tx, &workload, would_fit_instead_of)
     } else {
         sweeps::reconcile(tx, &workload)
     }

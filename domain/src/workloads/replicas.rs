@@ -24,7 +24,7 @@ const SURGE_DIVISOR: usize = 4;
 
 /// Asks the scheduler whether a waiting replica (the first argument) does not fit now, but would
 /// fit if a running one (the second) left.
-pub type NeedsPlaceOf<'a> = &'a dyn Fn(&Workload, &Workload) -> bool;
+pub type WouldFitInsteadOf<'a> = &'a dyn Fn(&Workload, &Workload) -> bool;
 
 impl Workload {
     pub fn wanted_replicas(&self) -> u32 {
@@ -50,7 +50,7 @@ pub(crate) fn scale(tx: &mut Transaction, scale: &Scale) -> Result<(), Refusal> 
 pub(super) fn reconcile(
     tx: &mut Transaction,
     set: &Workload,
-    needs_place_of: NeedsPlaceOf<'_>,
+    would_fit_instead_of: WouldFitInsteadOf<'_>,
 ) -> Result<(), Corrupt> {
     let (deleting, members): (Vec<_>, Vec<_>) =
         tx.state.members(set).cloned().partition(|member| member.stage == Stage::Deleting);
@@ -67,7 +67,7 @@ pub(super) fn reconcile(
     let mut replicas = Replicas::new(set, members);
     let mut removable = replicas.removable_outgoing();
     // A replica that is already stopping will free capacity, so no other has to go early yet.
-    if deleting.is_empty() && replicas.must_remove_one_early(needs_place_of) {
+    if deleting.is_empty() && replicas.must_remove_one_early(would_fit_instead_of) {
         removable += 1;
     }
     for replica in replicas.take_surplus(removable) {
@@ -118,9 +118,10 @@ impl Replicas {
 
     /// Returns whether an outgoing replica has to go before its replacement is ready, because there
     /// is no capacity for the replacement.
-    fn must_remove_one_early(&self, needs_place_of: NeedsPlaceOf<'_>) -> bool {
-        let is_stuck =
-            |replica: &Workload| replica.stage == Stage::Waiting && replica.room.is_none();
+    fn must_remove_one_early(&self, would_fit_instead_of: WouldFitInsteadOf<'_>) -> bool {
+        let is_stuck = |replica: &Workload| {
+            replica.stage == Stage::Waiting && replica.held_placement.is_none()
+        };
         let Some(stuck) = self.current.iter().find(|replica| is_stuck(replica)) else {
             return false;
         };
@@ -142,7 +143,7 @@ impl Replicas {
         }
         // If there is just one replica, it is removed only when that is sure to let the new one
         // start.
-        self.wanted > 1 || needs_place_of(stuck, leaving)
+        self.wanted > 1 || would_fit_instead_of(stuck, leaving)
     }
 
     /// Takes out up to `outgoing_count` outgoing replicas, and any current ones beyond the wanted

@@ -119,7 +119,8 @@ pub struct Workload {
     pub replace_by: Option<Time>,
 
     /// The capacity that is held for the workload. It starts there once other pods have left.
-    pub room: Option<Arc<Placement>>,
+    #[serde(rename = "room")]
+    pub held_placement: Option<Arc<Placement>>,
     /// The nodes that are reserved for the workload while it waits.
     pub reservation: Option<Arc<Reservation>>,
     #[serde(rename = "room_making")]

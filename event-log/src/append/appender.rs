@@ -123,7 +123,7 @@ impl Appender {
     }
 
     /// Takes the stream's answer to the last request, and returns what to do next.
-    pub fn hear(&mut self, answer: StreamAnswer) -> Progress {
+    pub fn handle_answer(&mut self, answer: StreamAnswer) -> Progress {
         if let Some(sign) = mem::take(&mut self.suspected) {
             return self.judge_suspicion(sign, &answer);
         }
@@ -134,13 +134,13 @@ impl Appender {
             }
             StreamAnswer::Commit(Some(found)) if found == self.commit => Progress::Stored,
             StreamAnswer::Commit(_) => Progress::Fenced,
-            StreamAnswer::Failed(failure) => self.hear_failure(&failure),
+            StreamAnswer::Failed(failure) => self.handle_failure(&failure),
             // These answers match no request that was sent, so they leave the outcome unknown.
             StreamAnswer::Info { .. } | StreamAnswer::Head(_) => self.retry(RETRY_DELAY),
         }
     }
 
-    fn hear_failure(&mut self, failure: &Failure) -> Progress {
+    fn handle_failure(&mut self, failure: &Failure) -> Progress {
         self.failures += 1;
         if !self.waits_for_space && self.failures.is_power_of_two() {
             tracing::warn!("cannot store commit {} yet: {}", self.position, failure.problem);

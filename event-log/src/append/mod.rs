@@ -43,7 +43,7 @@ impl Log {
     pub async fn store(&self, mut appender: Appender, provenance: Provenance) -> Result<(), Halt> {
         let mut request = appender.publish();
         loop {
-            match appender.hear(self.ask(request, provenance).await) {
+            match appender.handle_answer(self.ask(request, provenance).await) {
                 Progress::Ask { request: next, delay } => {
                     request = next;
                     sleep(delay).await;

@@ -69,7 +69,7 @@ impl Folder {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let file = path.join(MANIFEST);
         let text = fs::read(&file).with_context(|| {
-            format!("{} is no backup; give the folder that `allot backup` wrote", path.display())
+            format!("{} is not a backup; give the folder that `allot backup` wrote", path.display())
         })?;
         let damaged = || {
             format!("{} is damaged; take that file from another copy of the backup", file.display())

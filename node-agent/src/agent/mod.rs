@@ -10,8 +10,8 @@
 //! 1. It reports the node's inventory, and does nothing else until the cluster has accepted that.
 //! 2. It fetches the whole set of pods that are assigned to the node.
 //! 3. It sends heartbeats, follows the placement feed (the changes to that set), and reports what
-//! happens to its pods. It
-//!    fetches the whole set again whenever the feed or a heartbeat shows that it missed a change.
+//!    happens to its pods. It fetches the whole set again whenever the feed or a heartbeat shows
+//!    that it missed a change.
 //!
 //! At most one fetch, one report and one heartbeat are in flight at a time, and the driver answers
 //! each with exactly one [`Input`], even if that is a timeout. An outcome therefore always belongs

@@ -131,7 +131,7 @@ impl Node {
             self.arbiter.add_run(key, &run)?;
             folder.record_launch(&launch)?;
         }
-        Ok(pods::watch::spawn(&folder, folder_lock, &secrets).await?)
+        Ok(pods::watch::spawn(&self.forker, &folder, folder_lock, &secrets).await?)
     }
 
     async fn await_end(
@@ -258,7 +258,7 @@ fn mark_files_used(folder: &Folder, run: Option<&Run>) {
 
 /// Turns the end into an interruption if the run was killed because swapping its GPU memory failed.
 fn attribute_swap_failure(folder: &Folder, end: PodEnd) -> PodEnd {
-    match folder.kill() {
+    match folder.last_kill() {
         Some((reason, _)) if reason.code == codes::SWAP_FAILED && !end.is_success() => {
             interrupted(end, reason.message)
         }

@@ -52,7 +52,7 @@ use crate::{
     gpus::Gpus,
     lock,
     machine::storage_classes::StorageClasses,
-    pods::{folder::Folder, serve},
+    pods::{folder::Folder, forker::Forker, serve},
     reconcile::RunKey,
     sharing::counters::Counters,
 };
@@ -72,6 +72,7 @@ pub struct Node {
     identity: Identity,
     /// This is `None` for `allot agent doctor`, which can therefore run beside an agent.
     pods: Option<Pods>,
+    forker: Forker,
     /// The error says why the agent cannot manage cgroups.
     cgroups: Result<Cgroups, String>,
     storage_classes: StorageClasses,
@@ -153,6 +154,7 @@ impl Node {
             counters,
             cgroups: Cgroups::find().map_err(|error| error.to_string()),
             storage_classes: StorageClasses::watch(&settings.storage_class),
+            forker: Forker::default(),
             machine: Mutex::default(),
             gpus: Mutex::new(Gpus::new(&identity.folder)),
             gpu_monitor: tokio::sync::Mutex::default(),

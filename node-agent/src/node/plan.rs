@@ -90,7 +90,8 @@ impl Node {
     /// Checks that the node can take the pod. The scheduler has checked most of this, but the
     /// operator may have changed the agent's flags since the pod was placed.
     fn check_node_is_able(&self, launch: &Launch, needs: &PodNeeds) -> anyhow::Result<()> {
-        // The cluster should hear of a blocker before it hears that the pod was turned away.
+        // If a problem such as a full disk keeps the node from taking work, the cluster should
+        // learn of that problem before it learns that the node refused this pod.
         self.publish_inventory();
         if let Some(blocker) = self.work_blockers().first() {
             bail!("{}", blocker.message);
@@ -110,8 +111,9 @@ impl Node {
         Ok(())
     }
 
-    /// Checks that the pod's creator may use this node, and that the pod would not touch the node's
-    /// or shared files under one of the system's ids.
+    /// Checks that the pod's creator may use this node, and that the pod would not access the
+    /// node's files or shared storage with a UID or GID below `--least-uid`. Those ids are kept for
+    /// system accounts.
     fn check_user(&self, launch: &Launch) -> Result<(), PodFault> {
         let settings = &self.settings;
         let creator = &launch.assignment.creator;

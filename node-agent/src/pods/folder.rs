@@ -249,7 +249,7 @@ impl Folder {
     }
 
     /// Returns why the agent last killed one of the pod's processes, and how long ago that was.
-    pub fn kill(&self) -> Option<(Finding, Duration)> {
+    pub fn last_kill(&self) -> Option<(Finding, Duration)> {
         let killed_at =
             fs::metadata(self.0.join(KILL_FILE)).and_then(|file| file.modified()).ok()?;
         Some((self.read(KILL_FILE)?, killed_at.elapsed().unwrap_or_default()))

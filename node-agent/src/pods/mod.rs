@@ -13,6 +13,7 @@ mod environment;
 pub mod exec_socket;
 pub mod firewall;
 pub mod folder;
+pub mod forker;
 pub mod gang;
 pub mod hook;
 mod host_view;

@@ -1,10 +1,10 @@
 //! The shim: a small process that supervises one pod, so that the pod needs neither the agent nor
 //! the bus.
 //!
-//! The agent starts it as `allot shim FOLDER`, where the folder holds the records of one run (one
-//! attempt of one pod). The shim's standard input is the folder's lock file, which therefore stays
-//! locked while the shim lives. Its standard output is a socket, on which it receives the pod's
-//! secrets and then tells the agent of each change of state.
+//! The agent has it forked by [`super::forker`], and gives it the folder with the records of one
+//! run (one attempt of one pod). The shim's standard input is the folder's lock file, which holds
+//! the shim's process id and stays locked while the shim lives. Its standard output is a socket, on
+//! which it receives the pod's secrets and then tells the agent of each change of state.
 //!
 //! The shim starts the pod and stores its output. It takes SIGTERM as the request to stop, which it
 //! passes on to the pod, followed by SIGKILL after the grace period. It records the exit only when
@@ -207,11 +207,9 @@ async fn supervise(pod: &Arc<Pod>) -> io::Result<Exit> {
     drop(output_pipe);
     output_stored.recv_timeout(OUTPUT_TIMEOUT).ok();
 
-    // `Folder::kill` kills nothing. It reads why and when the agent last killed one of the pod's
-    // processes.
     if exit.started
         && has_failed(&exit.end)
-        && let Some((reason, age)) = pod.folder.kill()
+        && let Some((reason, age)) = pod.folder.last_kill()
         && age < KILL_BLAME_WINDOW
     {
         exit.end.code = reason.code;

@@ -116,7 +116,7 @@ fn extract(
                 access.set_mode(&path, mode | 0o600)?;
             }
             EntryType::Symlink => symlink(entry.link_name()?.unwrap_or_default(), &path)?,
-            _ => bail!("{name:?} is no file, folder or symbolic link"),
+            _ => bail!("{name:?} is not a file, folder or symbolic link"),
         }
         lchown(&path, owner.uid, owner.gid)?;
     }

@@ -5,7 +5,7 @@
 //! which only says when to read the folder again. A shim that was *adopted* from an earlier agent
 //! has no such socket, so its folder is polled.
 
-use std::{fs::File, io, os::fd::OwnedFd, process::Stdio, time::Duration};
+use std::{fs::File, io, time::Duration};
 
 use allot_bus_schemas::{PodEnd, PodSecrets, PodStatus};
 use nix::{
@@ -15,16 +15,15 @@ use nix::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
-    process::Command,
     sync::{Notify, oneshot},
     time::sleep,
 };
 
 use super::{
     folder::{Exit, Folder},
+    forker::Forker,
     hook, release, secrets, tree,
 };
-use crate::Helper;
 
 /// How often the folder of an adopted shim is read.
 const ADOPTED_POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -49,27 +48,15 @@ pub enum Progress {
 /// The socket to a shim, on which the shim writes a byte at each change of its state.
 pub struct Shim(UnixStream);
 
-/// Starts the shim of a run, and sends it the pod's secrets.
-///
-/// The shim's standard input is the folder's `lock`, so the lock is held from before the shim
-/// exists until it is gone. Its standard output is a socket to the agent. The secrets go over that
-/// socket, so that they are never on disk or on a command line.
-pub async fn spawn(folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Result<Shim> {
-    let (agent_end, shim_end) = std::os::unix::net::UnixStream::pair()?;
-    agent_end.set_nonblocking(true)?;
-    let mut socket = UnixStream::from_std(agent_end)?;
-
-    // The command is dropped with this statement, which closes the agent's copies of the lock and
-    // of the shim's end of the socket.
-    let mut child = Command::from(Helper::Shim { folder: folder.path().to_owned() }.command())
-        .env_remove("ALLOT_JOIN_TOKEN")
-        .stdin(lock)
-        .stdout(OwnedFd::from(shim_end))
-        .stderr(Stdio::null())
-        .spawn()?;
-    // The wait only prevents a zombie. The shim records how the pod ended in the folder.
-    tokio::spawn(async move { child.wait().await });
-
+/// Starts the shim of a run, and sends it the pod's secrets. They go over the shim's socket, so
+/// that they are never on disk or on a command line.
+pub async fn spawn(
+    forker: &Forker,
+    folder: &Folder,
+    lock: File,
+    secrets: &PodSecrets,
+) -> io::Result<Shim> {
+    let mut socket = forker.fork(folder, lock).await?;
     socket.write_all(&secrets::framed(secrets)).await?;
     socket.shutdown().await?;
     Ok(Shim(socket))
@@ -118,7 +105,7 @@ impl Snapshot {
         let state = folder.state();
         let mut status = state.status;
         if status.notice.is_none() {
-            status.notice = folder.kill().map(|(reason, _)| reason);
+            status.notice = folder.last_kill().map(|(reason, _)| reason);
         }
         if status.notice.is_none() && state.lacks_hook {
             status.notice = Some(hook::not_loaded_notice());

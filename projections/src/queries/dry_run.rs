@@ -190,7 +190,7 @@ struct Destination {
 
 impl Destination {
     fn of(workload: &Workload) -> Option<Self> {
-        if let Some(held) = &workload.room {
+        if let Some(held) = &workload.held_placement {
             let nodes = held.pods.iter().map(|pod| NodeId(pod.node_id)).collect();
             return Some(Self { pool: PoolId(held.pool_id), nodes });
         }

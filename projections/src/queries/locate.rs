@@ -19,7 +19,7 @@ pub(super) fn locate(state: &State, grants: &Grants, locate: &Locate) -> Result<
 }
 
 fn location(state: &State, grants: &Grants, kind: EntityType, id: u64) -> Option<Location> {
-    let (_, scope) = state.guard_of(id)?;
+    let (_, scope) = state.permission_scope_of(id)?;
     let name = name_of(state, kind, id)?;
     // Whoever may list a cluster's pools may see their names.
     let is_listable_pool = kind == EntityType::NodePool

@@ -51,7 +51,7 @@ use allot_domain::{
 };
 use allot_event_log::{
     Log,
-    past::{Cutoff, Frozen, Past},
+    past::{Cutoff, Past, PastState},
     uploads::Uploads,
 };
 use paging::Page;
@@ -255,7 +255,7 @@ impl Sources {
         present: &State,
         at: Option<Moment>,
         page: Page,
-    ) -> Result<Arc<Frozen>, Refusal> {
+    ) -> Result<Arc<PastState>, Refusal> {
         let cutoff = match page.cursor {
             Some(cursor) => Cutoff::at(cursor.position, &present.head)?,
             None => Cutoff::new(at, &present.head)?,

@@ -1,9 +1,10 @@
 //! Finds a workload's runs, so that their output and files can be read while nodes keep them.
 //!
-//! A run is one attempt of one pod. The live state has only the listed workloads, and only their
-//! last few attempts. For a workload or a replica that has been removed, the audit index says when
-//! that was, and the state just before then has it. For an older attempt, the index leads to the
-//! event that placed it.
+//! A run is one attempt of one pod. The current state has only the workloads that have not been
+//! removed, and only their last few attempts. Anything else is found through the audit index, which
+//! is a searchable index of the event log. For a removed workload or replica, the index gives the
+//! log position of the removal, and the workload is read from the state just before that position.
+//! An older attempt is read from the event that placed it on a node.
 
 use std::sync::Arc;
 
@@ -38,8 +39,11 @@ pub struct FoundRun {
 }
 
 impl Found {
-    /// A pod may start, end and be deleted in one commit. So for a removed workload, a pod that was
-    /// live in the state before that commit has ended, and may have started.
+    /// Returns the run that `pod` describes.
+    ///
+    /// A removed workload is read from the state just before the commit that removed it, and that
+    /// same commit may also have started and ended the pod. A pod that is still live in that state
+    /// has therefore ended since, and may have started.
     fn run_of(&self, pod: &Pod) -> FoundRun {
         FoundRun {
             past: pod.as_past_run(),
@@ -90,7 +94,8 @@ impl Sources {
     /// The parts of a sweep or a served model are its members (jobs or replicas). Any other
     /// workload is its own only part.
     ///
-    /// Without a number it finds the first pod, or that of the last replica if none is left.
+    /// If `pod` is `None`, it finds the first pod of the first remaining part. If all members have
+    /// been removed, it finds the first pod of the member that was added last.
     pub(super) async fn find_part(
         &self,
         present: &State,

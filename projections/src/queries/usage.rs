@@ -212,7 +212,7 @@ impl UsageQuery<'_> {
     fn empty_view(&self, key: Key) -> Option<UsageView> {
         let Key { id, level, part } = key;
         let state = self.state;
-        let (_, scope) = state.guard_of(id)?;
+        let (_, scope) = state.permission_scope_of(id)?;
         let place = state.place(scope)?;
         if place.cluster != self.cluster.0 || !self.grants.sees(state, id) {
             return None;

@@ -87,7 +87,11 @@ fn why_suspended(workload: &Workload) -> Reason {
         Limit::Unspecified => new_reason("suspended", "it was suspended", remedy),
         Limit::Time => {
             let allowed = duration(workload.time_limit_seconds().unwrap_or(0));
-            new_reason(limit.word(), format!("it has run for {allowed}, as long as it may"), remedy)
+            new_reason(
+                limit.word(),
+                format!("it has run for {allowed}, which is its time limit"),
+                remedy,
+            )
         }
         Limit::IdleGpu => {
             let allowed = duration(workload.submitted.idle_gpu_limit_seconds);
@@ -176,7 +180,7 @@ fn remedy_for(code: &str, pod_number: u32) -> String {
              too, at $PORT if that variable is set"
         }
         codes::DEPENDENCY_FAILED => "fix the workload that it depends on, and submit both again",
-        codes::PREEMPTED => "submit it again, or as non-preemptible",
+        codes::PREEMPTED => "submit it again, or make it non-preemptible",
         codes::TIME_LIMIT => "submit it again with a longer --time-limit",
         codes::INITIALIZATION_TIMEOUT => {
             "look at its output, or raise initializationTimeoutSeconds"

@@ -1,8 +1,9 @@
 //! Answers to users' questions: why a workload waits, when it may start, and what a project or
 //! department holds and is entitled to.
 //!
-//! All of this is computed on request from the state and the index. None of it is in the log, and
-//! none of it affects a decision.
+//! All of this is computed on request, from the cluster's state and the scheduler's [`Index`] of
+//! free capacity and waiting workloads. None of it is in the event log, and none of it affects a
+//! decision.
 
 mod blockers;
 mod estimate;
@@ -45,8 +46,9 @@ pub struct QueueFigures {
     pub terms: Terms,
     /// The fair share as users see it, which is never more than the pool has.
     pub share: Amounts,
-    /// How much it may hold and still reclaim from others. This exceeds `share` if the quotas
-    /// promise more than the pool has.
+    /// The fair share as the scheduler uses it. A workload may preempt other projects' work only if
+    /// its queue would then hold no more than this. This exceeds `share` if the quotas promise more
+    /// than the pool has.
     pub entitlement: Amounts,
     /// The most that its non-preemptible work may hold.
     pub protected_limit: Amounts,
@@ -90,7 +92,8 @@ impl<'a> Explainer<'a> {
         }
     }
 
-    /// Returns what the workload's minimum of pods would be charged in this pool.
+    /// Returns how much the workload, at its minimum size, would count against a quota in this
+    /// pool.
     pub fn request_in(&self, workload: &Workload, pool: PoolId) -> Amounts {
         if let Some(group) = self.index.group_of(workload.id())
             && let Some(choice) = group.choices.iter().find(|choice| choice.pool == pool)

@@ -31,7 +31,7 @@ impl Explainer<'_> {
         if workload.stage != Stage::Waiting {
             return None;
         }
-        if let Some(placement) = &workload.room {
+        if let Some(placement) = &workload.held_placement {
             let nodes = self.name_nodes(nodes_of(&placement.pods));
             let message = format!("capacity is held for it on {nodes}, where pods are stopping");
             return Some(Explanation::new("waiting-for-eviction", message, WAIT_FOR_GRACE_PERIOD));

@@ -195,7 +195,7 @@ impl Index {
             self.held_pods.range(first_of(WorkloadId(0))..=first_of(WorkloadId(u64::MAX)));
         let held_pods = held_pods.filter_map(|held| {
             let workload = state.workloads.get(&held.workload)?;
-            let pod = workload.room.as_ref()?.pods.get(held.position)?;
+            let pod = workload.held_placement.as_ref()?.pods.get(held.position)?;
             Some((&**workload, pod))
         });
         let reserved_by = self.reserved_nodes.get(&id).copied();

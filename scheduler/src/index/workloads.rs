@@ -85,10 +85,10 @@ impl Index {
             group: None,
             waiting_since: workload.waiting_since,
             allocation: None,
-            held_placement: workload.room.clone(),
+            held_placement: workload.held_placement.clone(),
             reservation: workload.reservation.clone(),
         };
-        if workload.stage == Stage::Waiting && workload.room.is_none() {
+        if workload.stage == Stage::Waiting && workload.held_placement.is_none() {
             entry.group = Some(self.groups.join(&mut self.pools, workload));
         } else {
             entry.allocation = self.compute_allocation(workload).map(Box::new);
@@ -111,7 +111,7 @@ impl Index {
     fn compute_allocation(&self, workload: &Workload) -> Option<Allocation> {
         let shape = workload.shape();
         let needs = shape.0;
-        let (pool, held) = match &workload.room {
+        let (pool, held) = match &workload.held_placement {
             Some(placement) => {
                 let pods = placement.pods.iter();
                 let held = pods.map(|pod| shape.charge(pod.index, pod.gpu_charge.into())).sum();
@@ -129,7 +129,7 @@ impl Index {
             victim_key: None,
         };
 
-        let is_placed = workload.room.is_none();
+        let is_placed = workload.held_placement.is_none();
         if is_placed && needs.preemptible {
             allocation.victim_key = Some(VictimKey {
                 scope: VictimScope::Whole,

@@ -31,7 +31,7 @@ impl Pass<'_> {
                 break;
             }
             let workload = self.tx.state.workload(id)?;
-            let Some(placement) = &workload.room else { continue };
+            let Some(placement) = &workload.held_placement else { continue };
             match self.readiness(workload, placement) {
                 Some(Readiness::Vacant) => {
                     self.start_pods(Kind::WorkloadPlaced, Placement::clone(placement))?;

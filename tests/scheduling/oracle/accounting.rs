@@ -113,7 +113,7 @@ impl<'a> FreeCapacity<'a> {
             }
         }
         for workload in state.workloads.values() {
-            if let Some(placement) = &workload.room {
+            if let Some(placement) = &workload.held_placement {
                 free.take_placement(workload, placement);
             }
         }

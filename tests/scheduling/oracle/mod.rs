@@ -211,13 +211,13 @@ fn check_gang_is_whole(state: &State, workload: &Workload) {
     let shape = workload.shape();
     if workload.stage == Stage::Supervising {
         // The pods of a sweep or a service belong to its members.
-        assert!(workload.pods.is_empty() && workload.room.is_none());
+        assert!(workload.pods.is_empty() && workload.held_placement.is_none());
         let has_live_member = state.members(workload).any(|member| member.has_live_pods());
         assert_eq!(workload.has_live_pods(), has_live_member);
         return;
     }
     if workload.stage != Stage::Placed {
-        assert!(!workload.has_live_pods() && workload.room.is_none());
+        assert!(!workload.has_live_pods() && workload.held_placement.is_none());
         return;
     }
 

@@ -88,7 +88,7 @@ fn a_backup_is_incremental_survives_an_interruption_and_is_verified_without_a_cl
         &format!("{VERIFY} --head 1:{unknown_hash}"),
         "position 1 has another hash",
     );
-    cluster.assert_refusal_contains("backup code --verify", "is no backup");
+    cluster.assert_refusal_contains("backup code --verify", "is not a backup");
 
     // Verification finds a damaged upload, an altered commit, a missing file and a newer format.
     fs::write(&upload_file, "something else").unwrap();

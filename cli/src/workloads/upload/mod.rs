@@ -39,7 +39,7 @@ impl Archive {
     /// Packs a folder. The same files always give the same bytes, and the cluster stores archives
     /// by their hash, so uploading a folder again takes no extra space.
     pub fn pack(folder: &Path) -> anyhow::Result<Self> {
-        ensure!(folder.is_dir(), "{} is no folder; give --upload one", folder.display());
+        ensure!(folder.is_dir(), "{} is not a folder; give --upload one", folder.display());
         let mut builder = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
         builder.mode(tar::HeaderMode::Deterministic);
         builder.follow_symlinks(false);

@@ -29,8 +29,8 @@ pub fn template(importer: &mut Importer, object: &mut RunaiObject) -> Conversion
             "a template here has no leader; keep it as a manifest with a leaderSpec",
         ));
     }
-    // In Allot a master gets what a template gives the workers, so this flag can be dropped without
-    // a note.
+    // Allot already applies a template to a workload's master pod as well as to its workers.
+    // Dropping this flag therefore loses nothing, and the import's report need not mention it.
     if text(&object.body["masterSpecSameAsWorker"]) == "true" {
         object.take("masterSpecSameAsWorker");
     }

@@ -102,7 +102,7 @@ impl Change<'_> {
     /// Sets aside the capacity on which the workload will start once the pods that use it now have
     /// stopped.
     pub fn hold_capacity(&mut self, held: &RoomHeld) -> Result<(), Corrupt> {
-        self.workload.room = held.placement.clone().map(Arc::new);
+        self.workload.held_placement = held.placement.clone().map(Arc::new);
         if held.evicts {
             self.workload.preemption_history.last = Some((self.state.inputs, self.time));
             self.workload.preemption_history.for_this_attempt = true;
@@ -111,7 +111,7 @@ impl Change<'_> {
     }
 
     pub fn release_capacity(&mut self) -> Result<(), Corrupt> {
-        self.workload.room = None;
+        self.workload.held_placement = None;
         Ok(())
     }
 
@@ -142,7 +142,7 @@ impl Change<'_> {
         if !matches!(stage, Stage::Waiting | Stage::Held | Stage::Placed) {
             workload.unready_since = None;
         }
-        workload.room = None;
+        workload.held_placement = None;
         workload.reservation = None;
         if stage != Stage::Placed {
             workload.preemption_history.for_this_attempt = false;

@@ -45,8 +45,8 @@ use crate::machine::engine::Engine;
 const START_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How many times a failing engine is asked before the shim gives up on it, which takes a minute or
-/// more. The shim gives up only where there is another way to be sure that the container is dead.
+/// How many failed calls to the engine are made before giving up, which takes a minute or more.
+/// [`remove`] ignores this limit if only the engine can confirm that the container is dead.
 const MAX_ENGINE_FAILURES: u32 = 60;
 
 /// Everything that a container mounts.
@@ -269,8 +269,8 @@ async fn is_gone(engine: &Engine, filter: &str) -> bool {
 
 /// Kills and removes a run's container.
 ///
-/// If the run has no cgroup of the agent's, only the engine can say that the container is dead.
-/// The function then waits until the engine says so, however long that takes.
+/// If the container is not in a cgroup that the agent manages, only the engine can say that the
+/// container is dead. The function then waits until the engine says so, however long that takes.
 pub async fn remove(launch: &Launch, engine: &Engine) -> anyhow::Result<()> {
     let name = launch.name();
     let mut command = vec!["rm", "--force", "--volumes"];

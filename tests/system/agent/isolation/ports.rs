@@ -61,7 +61,7 @@ fn a_url_and_a_probe_reach_nothing_but_their_own_workload() {
         let _impostor = machine.serve(7000, "busybox httpd -f -p 7000 -h www");
 
         // The URL does not lead to another user's pod that listens at the workload's port.
-        bo.start("squatter", &format!("busybox httpd -f -p {port} & sleep 1; echo up; wait"));
+        bo.start("squatter", &format!("{}; echo up; wait", serve(&port)));
         let (status, page) = open_url(&ann, &idle);
         assert_eq!(status, 502, "{page}");
         assert!(page.contains("none of the pod's processes listens there"), "{page}");
