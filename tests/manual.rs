@@ -2,6 +2,7 @@
 
 use std::{
     env, fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -96,7 +97,8 @@ fn the_tutorials_commands_work_and_show_what_it_says() {
             None => shell.env_remove(name),
         };
     }
-    let binary_folder = Path::new(ALLOT).parent().unwrap().display();
+    symlink(ALLOT, cluster.path("allot")).unwrap();
+    let binary_folder = cluster.path("").display().to_string();
     shell.env("PATH", format!("{binary_folder}:{}", env::var("PATH").unwrap()));
     let output = shell.output().unwrap();
 

@@ -2,7 +2,7 @@
 //!
 //! The leader with its writer, scheduler and appender, the liveness watch, the log reader's
 //! sequencer, the placement feed and the agent are the product's state machines. `control`,
-//! `projections` and `agent` only carry out their I/O. `call` imitates the client's retries, and
+//! `projections` and `agent` only carry out their I/O, as `call` does for the client's retries.
 //! `stream`, `network` and `machine` imitate what lies outside Allot. `oracle` checks each step,
 //! and `convergence` checks the end.
 

@@ -122,7 +122,7 @@ impl Work {
             32..35 => ("Training", json!({"after": Vec::from_iter(earlier)})),
             // This sweep's jobs all fit on one GPU, and their arguments together are too large for
             // one message to the node's agent.
-            35 if network.chance(20) => {
+            35 if network.chance(60) => {
                 let (args, compute) = (["x".repeat(100 * KIB)], json!({"gpuPortionRequest": 0.1}));
                 ("Training", json!({"parallelism": 6, "args": args, "compute": compute}))
             }

@@ -1,5 +1,7 @@
 //! Two users reach their workloads through a gateway, which keeps them and strangers apart.
 
+use std::fs;
+
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::Value;
 use url::Url;
@@ -37,8 +39,13 @@ fn a_stranger_who_holds_all_the_connections_that_they_can_keeps_no_user_out() {
         let [ann, _, bo] = tenants(machine);
         let anns_site = start_site(&ann, "anns-site");
         let bos_site = start_site(&bo, "bos-site");
-        let flags = "--max-connections 8 --load-balancer 127.0.0.0/8";
-        let _gateway = start_second_gateway(&machine.cluster, flags);
+
+        // The second gateway relays `/bus` to the same NATS server as the first.
+        let first_gateway = machine.cluster.pid_of("gateway");
+        let arguments = fs::read_to_string(format!("/proc/{first_gateway}/cmdline")).unwrap();
+        let bus = arguments.split('\0').find(|word| word.starts_with("--bus-websocket")).unwrap();
+        let flags = format!("--max-connections 8 --load-balancer 127.0.0.0/8 {bus}");
+        let _gateway = start_second_gateway(&machine.cluster, &flags);
 
         // Each request comes from the user's address, through the load balancer.
         let request_as = |tenant: &Tenant<'_>, client: u8, site: &str| {
