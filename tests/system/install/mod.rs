@@ -340,6 +340,8 @@ fn two_users_behind_a_proxy_run_work_and_cannot_read_each_others() {
         fs::write(hosts.path("proxy.conf"), "Port 443\n").unwrap();
         let _proxy = hosts.start("b", "tinyproxy -d -c proxy.conf > /dev/null");
         hosts.sh("laptop", "nft add rule ip out out ip daddr 192.0.2.1 reject");
+        // The client passes its WebSocket to the proxy through a port on loopback.
+        hosts.sh("laptop", "nft insert rule ip out out oif lo accept");
         let run_as = |name: &str, line: &str| {
             let variables = format!("ALLOT_CONFIG={name}.json https_proxy=http://b.test:443");
             hosts.sh("laptop", &format!("export {variables}; {line} 2>&1 || true"))

@@ -61,7 +61,9 @@ fn a_url_and_a_probe_reach_nothing_but_their_own_workload() {
         let _impostor = machine.serve(7000, "busybox httpd -f -p 7000 -h www");
 
         // The URL does not lead to another user's pod that listens at the workload's port.
-        bo.start("squatter", &format!("{}; echo up; wait", serve(&port)));
+        let squat = format!("busybox httpd -p {port}; echo $?; sleep 600");
+        let (_, exit_status) = bo.start("squatter", &squat);
+        assert_eq!(exit_status, "0");
         let (status, page) = open_url(&ann, &idle);
         assert_eq!(status, 502, "{page}");
         assert!(page.contains("none of the pod's processes listens there"), "{page}");
