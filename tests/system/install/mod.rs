@@ -361,6 +361,7 @@ fn two_users_behind_a_proxy_run_work_and_cannot_read_each_others() {
         let read_anns = "allot -o json workload logs w -p ann";
         assert!(run_as("ann", read_anns).contains("anns-output"));
         let printed = run_as("bo", read_anns);
-        assert!(printed.contains("forbidden") && !printed.contains("anns-output"), "{printed}");
+        // Bo is not even told that the project exists.
+        assert!(printed.contains("there is no project"), "{printed}");
     });
 }

@@ -41,7 +41,10 @@ fn a_stranger_who_holds_all_the_connections_that_they_can_keeps_no_user_out() {
         let bos_site = start_site(&bo, "bos-site");
 
         // The second gateway relays `/bus` to the same NATS server as the first.
-        let first_gateway = machine.cluster.pid_of("gateway");
+        let status = machine.cluster.ask("status");
+        let mut components = status["components"].as_array().unwrap().iter();
+        let first_gateway =
+            &components.find(|component| component["kind"] == "gateway").unwrap()["pid"];
         let arguments = fs::read_to_string(format!("/proc/{first_gateway}/cmdline")).unwrap();
         let bus = arguments.split('\0').find(|word| word.starts_with("--bus-websocket")).unwrap();
         let flags = format!("--max-connections 8 --load-balancer 127.0.0.0/8 {bus}");
