@@ -115,7 +115,8 @@ fn sanitized_status(report: &PodReport) -> Option<PodStatus> {
     Some(status)
 }
 
-/// Each agent times its own pod's idleness. The workload is idle when all its GPU pods are.
+/// Returns whether every pod of the workload that has GPUs has been idle for the workload's limit.
+/// The agent on a pod's node measures that time, and reports when the limit is reached.
 fn has_reached_idle_limit(workload: &Workload) -> bool {
     let mut gpu_pods =
         workload.pods.iter().filter(|pod| pod.is_charged() && !pod.gpus.is_empty()).peekable();

@@ -269,7 +269,7 @@ mod tests {
     /// A pod with one process, whose connection has the pod's number as its id.
     #[derive(Clone, Copy)]
     struct Load {
-        /// Each letter is a GPU.
+        /// The GPUs that the pod uses, with one letter for each GPU.
         gpus: &'static str,
         share: f64,
         /// How long the pod's work goes on after its lease has expired.

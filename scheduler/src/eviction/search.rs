@@ -118,7 +118,7 @@ struct Frontier<'a, Victims> {
     heap: BinaryHeap<Reverse<(Cost, NodeId)>>,
     /// The nodes that have been in the heap.
     seen: BTreeSet<NodeId>,
-    /// For each node that was evaluated and then went back into the heap, its victims.
+    /// The victims that were found on each node which was evaluated and then put back in the heap.
     evaluated: BTreeMap<NodeId, NodeVictims<'a>>,
     /// The most expendable victim whose nodes have not been added yet.
     next_victim: Option<(Rank, &'a Queue)>,

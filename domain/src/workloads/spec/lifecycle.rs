@@ -13,8 +13,8 @@ use crate::{
     within::Within,
 };
 
-/// Each retry writes to the log. With the longest pause between them, this many retries last for
-/// more than three days.
+/// Bounds a workload's retries, because every retry adds events to the log. At the longest pause
+/// between retries, a workload reaches this bound after more than three days.
 const MAX_RETRIES: usize = 1_000;
 
 /// The default number of retries under the restart policy `OnFailure`, as for a Kubernetes Job.
