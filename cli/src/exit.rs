@@ -89,3 +89,17 @@ fn print_text(code: ErrorCode, message: &str, violations: &[Violation]) {
     }
     writeln!(io::stderr(), "error ({}): {}{details}", code.word(), printable(summary)).ok();
 }
+
+/// Makes a panic in any thread or task end the process, without a core dump that could hold
+/// secrets. A service is then restarted. If it had only lost a task, it could keep answering from a
+/// state that is no longer updated.
+pub fn exit_on_panic() {
+    /// Rust programs exit with this status after a panic in the main thread.
+    const STATUS: i32 = 101;
+
+    let print_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        std::process::exit(STATUS);
+    }));
+}

@@ -71,6 +71,7 @@ use traces::Traces;
 use tracing::{Instrument, Span};
 
 pub fn main() -> ExitCode {
+    exit::exit_on_panic();
     // The agent starts this same binary under other names, as helpers for its pods.
     #[cfg(feature = "server")]
     if let Some(helper) = allot_node_agent::Helper::called() {

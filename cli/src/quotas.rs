@@ -82,25 +82,27 @@ pub struct QuotaFlags {
     /// The node pool that the quota, limit, weight and rank apply to
     #[arg(long, value_name = "POOL", default_value = DEFAULT)]
     node_pool: String,
-    /// The number of GPUs that it is guaranteed
+    /// The number of GPUs that the project or department is guaranteed
     #[arg(long, value_name = "GPUS")]
     gpu_quota: Option<f64>,
-    /// The most GPUs that it may hold, including borrowed ones. Use -1 for no limit
+    /// The most GPUs that the project or department may hold, including borrowed ones. Use -1 for
+    /// no limit
     #[arg(long, value_name = "GPUS")]
     gpu_limit: Option<f64>,
-    /// Its weight when idle GPUs are shared among borrowers [default: its quota]
+    /// The project's or department's weight when idle GPUs are shared among borrowers [default:
+    /// its quota]
     #[arg(long, value_name = "WEIGHT")]
     over_quota_weight: Option<f64>,
-    /// The number of CPU cores that it is guaranteed
+    /// The number of CPU cores that the project or department is guaranteed
     #[arg(long, value_name = "CORES")]
     cpu_quota: Option<f64>,
-    /// The most CPU cores that it may hold, including borrowed ones
+    /// The most CPU cores that the project or department may hold, including borrowed ones
     #[arg(long, value_name = "CORES")]
     cpu_limit: Option<f64>,
-    /// The amount of memory that it is guaranteed, such as 512Gi
+    /// The amount of memory that the project or department is guaranteed, such as 512Gi
     #[arg(long, value_name = "SIZE")]
     memory_quota: Option<String>,
-    /// The most memory that it may hold, including borrowed memory
+    /// The most memory that the project or department may hold, including borrowed memory
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<String>,
     /// Its rank among borrowers. Higher ranks get idle resources first: very-low, low, medium-low,

@@ -34,9 +34,6 @@ use crate::{
     traces::Traces,
 };
 
-/// The status with which a Rust program exits after a panic on its main thread.
-const PANIC_EXIT_STATUS: i32 = 101;
-
 /// Hollow agents, which simulate nodes and start no processes, are started this far apart, so that
 /// they do not all ask the gateway for credentials at once.
 const HOLLOW_AGENT_STAGGER: Duration = Duration::from_millis(1);
@@ -134,7 +131,7 @@ impl Control {
             restore_admin: self.restore_admin,
         };
         serve("control", Threads::Workers(2), async {
-            allot_commands::run(options, stop_signal()?).await
+            allot_commands::run(options, Box::pin(stop_signal()?)).await
         })
     }
 }
@@ -163,7 +160,7 @@ impl Projections {
         let workers =
             std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
         serve("projections", Threads::Workers(workers), async {
-            allot_projections::run(options, stop_signal()?).await
+            allot_projections::run(options, Box::pin(stop_signal()?)).await
         })
     }
 }
@@ -289,13 +286,6 @@ fn serve(
     service: impl Future<Output = anyhow::Result<()>>,
 ) -> anyhow::Result<()> {
     let _traces = Traces::for_service(name);
-    // A panic in any task ends the process, so that it is restarted. A service that had lost a task
-    // could keep answering from a state that is no longer updated.
-    let print_panic = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        print_panic(panic);
-        process::exit(PANIC_EXIT_STATUS);
-    }));
     let runtime = threads.runtime()?;
     let outcome = runtime.block_on(service);
     runtime.shutdown_background();

@@ -32,6 +32,7 @@ pub struct Session {
     /// When this is set, it overrides the cluster in the configuration file.
     cluster: Option<String>,
     first_command_id: Uuid,
+    is_repeating: bool,
     commands_sent: Cell<u128>,
 }
 
@@ -45,6 +46,7 @@ impl Session {
             client: OnceCell::new(),
             cluster,
             first_command_id: command_id.unwrap_or_else(Uuid::now_v7),
+            is_repeating: command_id.is_some(),
             commands_sent: Cell::new(0),
         }
     }
@@ -56,6 +58,11 @@ impl Session {
 
     pub fn first_command_id(&self) -> Uuid {
         self.first_command_id
+    }
+
+    /// Whether `--command-id` was given, so that a reply may describe an earlier moment.
+    pub fn is_repeating(&self) -> bool {
+        self.is_repeating
     }
 
     /// Returns the cluster that `--cluster` or `ALLOT_CLUSTER` names.

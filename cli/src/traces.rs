@@ -154,7 +154,9 @@ impl Traces {
         let messages = stderr_level.map(|level| {
             tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_filter(level)
         });
-        tracing_subscriber::registry().with(spans).with(messages).init();
+        if spans.is_some() || messages.is_some() {
+            tracing_subscriber::registry().with(spans).with(messages).init();
+        }
         Self(provider)
     }
 }

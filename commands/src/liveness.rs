@@ -119,7 +119,8 @@ impl Watch {
         for node in state.nodes.values() {
             let Some(rules) = rules_by_cluster.get(&node.cluster) else { continue };
             let interval_ms = rules.heartbeat_ms(state.nodes.len());
-            // A node that has only just reported may not have sent a heartbeat yet.
+            // A node also becomes ready when its agent reports the inventory, which may be before
+            // the agent's first heartbeat.
             if node.ready && !self.heard.contains_key(&node.id) {
                 self.hear(node, now, interval_ms);
             }

@@ -22,6 +22,7 @@ use allot_event_log::{
     snapshots::Snapshots,
 };
 use anyhow::Context;
+use futures_util::future::{BoxFuture, LocalBoxFuture};
 use nkeys::KeyPair;
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -64,7 +65,16 @@ pub struct Options {
 }
 
 /// Returns after `stop`, or with an error such as a damaged log.
-pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+///
+/// The future is boxed so that it is compiled with this crate, and not with the command line.
+pub fn run(
+    options: Options,
+    stop: BoxFuture<'static, ()>,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(run_until(options, stop))
+}
+
+async fn run_until(options: Options, stop: BoxFuture<'static, ()>) -> anyhow::Result<()> {
     /// A leader that is asked to stop has this long to store its last commit.
     const TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -46,6 +46,7 @@ use axum::{
 };
 use callers::CallerConnections;
 use certificates::Expiries;
+use futures_util::future::LocalBoxFuture;
 use ipnet::IpNet;
 use listener::Listener;
 pub use listener::{Certificate, ListenOptions};
@@ -112,7 +113,13 @@ fn now_ms() -> i64 {
 }
 
 /// Runs a gateway. This returns only if it cannot start.
-pub async fn run(options: Options) -> anyhow::Result<()> {
+///
+/// The future is boxed so that it is compiled with this crate, and not with the command line.
+pub fn run(options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(start_and_serve(options))
+}
+
+async fn start_and_serve(options: Options) -> anyhow::Result<()> {
     let Options { config: config_file, name, listen, bus_websockets, mut workload_domain } =
         options;
     let config = config_file.config.clone();

@@ -30,7 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use service::{Options, run};
 pub use usage::backup as usage_backup;
 
-/// Locks the mutex even if it is poisoned, so that a query that panics does not fail all others.
+/// Locks the mutex. It is never poisoned in a service, because a panic ends the process.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -29,7 +29,10 @@ use allot_event_log::{
 };
 use anyhow::Context;
 use async_nats::{Client, SubscribeError, Subscriber};
-use futures_util::StreamExt;
+use futures_util::{
+    StreamExt,
+    future::{BoxFuture, LocalBoxFuture},
+};
 use tokio::{
     sync::{Semaphore, watch},
     task::JoinHandle,
@@ -69,7 +72,16 @@ pub struct Options {
 }
 
 /// Serves until `stop` completes.
-pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+///
+/// The future is boxed so that it is compiled with this crate, and not with the command line.
+pub fn run(
+    options: Options,
+    stop: BoxFuture<'static, ()>,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(run_until(options, stop))
+}
+
+async fn run_until(options: Options, stop: BoxFuture<'static, ()>) -> anyhow::Result<()> {
     let folder = &options.folder;
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let lock = File::create(folder.join("lock"))?;

@@ -20,8 +20,8 @@ pub enum Verb {
         /// Let only a workload's creator and administrators enter, change or end it
         #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
         restrict_to_creator: Option<bool>,
-        /// How long bus credentials and bearer tokens last, from 5s to 1d. The identity provider is
-        /// asked again at each renewal. A new account has 15m
+        /// How long bus credentials and bearer tokens last, from 5s to 1d. At each renewal, the
+        /// identity provider must confirm that the user is still signed in. A new account has 15m
         #[arg(long, value_name = "DURATION")]
         token_lifetime: Option<String>,
         /// How long after signing in a user must sign in again, at most a year. A new account has

@@ -72,31 +72,31 @@ pub enum ServiceAccountVerb {
 /// The subcommands that users and service accounts share.
 #[derive(Subcommand)]
 pub enum Verb {
-    /// Disable an account: end its sessions, refuse new ones, close its public endpoints, and list
-    /// its unfinished workloads
+    /// Disable a user or service account: end its sessions, refuse new ones, close its public
+    /// endpoints, and list its unfinished workloads
     Disable {
-        /// The account's name
+        /// The name of the user or service account
         name: String,
-        /// Also suspend the account's workloads
+        /// Also suspend the workloads that it submitted
         #[arg(long)]
         stop_workloads: bool,
-        /// Leave the account's models and published ports open to people outside their projects
+        /// Leave its models and published ports open to people outside their projects
         #[arg(long)]
         keep_endpoints: bool,
     },
-    /// Let a disabled account sign in again
+    /// Let a disabled user or service account sign in again
     Enable {
-        /// The account's name
+        /// The name of the user or service account
         name: String,
     },
     #[command(flatten)]
     Read(objects::ReadVerb),
-    /// Delete an account with its access rules and keys, close its public endpoints, and list its
-    /// unfinished workloads
+    /// Delete a user or service account with its access rules and keys, close its public endpoints,
+    /// and list its unfinished workloads
     Delete {
-        /// The account's name
+        /// The name of the user or service account
         name: String,
-        /// Also suspend the account's workloads
+        /// Also suspend the workloads that it submitted
         #[arg(long)]
         stop_workloads: bool,
     },
@@ -116,7 +116,7 @@ pub struct Person {
 
 #[derive(Args)]
 pub struct Details {
-    /// The account's name. For a user this is usually an e-mail address
+    /// The name of the user or service account. For a user this is usually an e-mail address
     name: String,
     /// The scope whose administrators manage the account [default: the widest scope that you
     /// administer]

@@ -17,7 +17,7 @@ mod researchers;
 use std::{io::Write, process::ExitCode};
 
 pub use administrators::AdministratorCommand;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use operators::OperatorCommand;
 use researchers::ResearcherCommand;
 
@@ -91,6 +91,14 @@ pub enum Command {
         /// The shell to print the script for
         shell: clap_complete::Shell,
     },
+}
+
+// A command that consists of subcommands, such as `allot node`. Clap defers only what a variant's
+// `Args` add. Under `#[command(subcommand)]`, every run would build every group's subcommands.
+#[derive(Args)]
+pub struct Group<Verb: Subcommand> {
+    #[command(subcommand)]
+    pub verb: Verb,
 }
 
 /// Returns the whole command tree.

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use allot_bus_schemas::{JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use clap::Subcommand;
 
+use super::Group;
 use crate::{
     bus, diagnostics, history, log_version, nodes, objects, output::Output, session::Session,
     status,
@@ -26,17 +27,15 @@ pub enum OperatorCommand {
     /// Show the cluster's components, their versions, and the log's position
     Status,
     /// Add, inspect, cordon, drain and label nodes
-    #[command(subcommand, alias = "nodes")]
-    Node(nodes::Verb),
+    #[command(alias = "nodes")]
+    Node(Group<nodes::Verb>),
     /// Show and delete node pools. `allot apply` creates them
-    #[command(subcommand, alias = "node-pool")]
-    Nodepool(objects::Verb),
+    #[command(alias = "node-pool")]
+    Nodepool(Group<objects::Verb>),
     /// Show and delete network topologies. `allot apply` creates them
-    #[command(subcommand)]
-    Topology(objects::Verb),
+    Topology(Group<objects::Verb>),
     /// Show and delete join tokens. `allot node join-token` creates them
-    #[command(subcommand)]
-    JoinToken(objects::Verb),
+    JoinToken(Group<objects::Verb>),
     /// Back up the log and the uploads of a running cluster, or verify a backup
     #[cfg(feature = "server")]
     Backup(crate::backup::Backup),
@@ -46,13 +45,11 @@ pub enum OperatorCommand {
     /// Verify the log by rebuilding the state from its first commit
     Replay(history::Replay),
     /// Raise the log's format version, after every service has been upgraded
-    #[command(subcommand)]
-    LogVersion(log_version::Verb),
+    LogVersion(Group<log_version::Verb>),
     /// Collect a support bundle that contains no secrets
     Diagnostics(diagnostics::Diagnostics),
     /// Get NATS credentials for another program, or find a nats-server
-    #[command(subcommand)]
-    Bus(bus::Verb),
+    Bus(Group<bus::Verb>),
     /// Measure a throwaway cluster under load
     #[cfg(feature = "server")]
     Bench(crate::bench::Bench),
@@ -68,14 +65,14 @@ impl OperatorCommand {
             #[cfg(feature = "server")]
             Self::Init(init) => init.run(output)?,
             Self::Status => status::run(session, output).await?,
-            Self::Node(verb) => verb.run(session, output).await?,
-            Self::Nodepool(verb) => {
+            Self::Node(Group { verb }) => verb.run(session, output).await?,
+            Self::Nodepool(Group { verb }) => {
                 verb.run::<NodePoolView>(session, output, Kind::DeleteNodePool).await?
             }
-            Self::Topology(verb) => {
+            Self::Topology(Group { verb }) => {
                 verb.run::<TopologyView>(session, output, Kind::DeleteTopology).await?
             }
-            Self::JoinToken(verb) => {
+            Self::JoinToken(Group { verb }) => {
                 verb.run::<JoinTokenView>(session, output, Kind::DeleteJoinToken).await?
             }
             #[cfg(feature = "server")]
@@ -83,9 +80,9 @@ impl OperatorCommand {
             #[cfg(feature = "server")]
             Self::Restore(restore) => restore.run(output).await?,
             Self::Replay(replay) => return replay.run(session, output).await,
-            Self::LogVersion(verb) => verb.run(session, output).await?,
+            Self::LogVersion(Group { verb }) => verb.run(session, output).await?,
             Self::Diagnostics(diagnostics) => diagnostics.run(session, output).await?,
-            Self::Bus(verb) => verb.run(session, output).await?,
+            Self::Bus(Group { verb }) => verb.run(session, output).await?,
             #[cfg(feature = "server")]
             Self::Bench(bench) => bench.run(output).await?,
         }

@@ -35,7 +35,7 @@ pub enum Source {
 
 #[derive(Args)]
 pub struct Runai {
-    /// The saved answers: files, folders of .json files, or - for standard input
+    /// Saved responses of Run:ai's API: files, folders of .json files, or - for standard input
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     /// A new file for the manifests, or - for standard output, with the report on standard error

@@ -18,7 +18,7 @@ use super::{
     upload::Archive,
     verbs::Verb,
 };
-use crate::{output::Output, session::Session};
+use crate::{command_tree::Group, output::Output, session::Session};
 
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -67,27 +67,28 @@ pub enum GangVerb {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum TrainingVerb {
     #[command(flatten)]
     Any(StandardVerb),
     /// Manage jobs with one pod, and sweeps. The word `standard` can be left out
-    #[command(subcommand, after_help = "Example:\n  allot training standard list")]
-    Standard(StandardVerb),
+    #[command(after_help = "Example:\n  allot training standard list")]
+    Standard(Group<StandardVerb>),
     /// Manage gangs that run torchrun, including elastic ones
-    #[command(subcommand, after_help = "Example:\n  allot training pytorch list")]
-    Pytorch(GangVerb),
+    #[command(after_help = "Example:\n  allot training pytorch list")]
+    Pytorch(Group<GangVerb>),
     /// Manage gangs that run Open MPI from a launcher pod
-    #[command(subcommand, after_help = "Example:\n  allot training mpi list")]
-    Mpi(GangVerb),
+    #[command(after_help = "Example:\n  allot training mpi list")]
+    Mpi(Group<GangVerb>),
     /// Manage TensorFlow gangs, whose pods get TF_CONFIG
-    #[command(subcommand, alias = "tf", after_help = "Example:\n  allot training tensorflow list")]
-    Tensorflow(GangVerb),
+    #[command(alias = "tf", after_help = "Example:\n  allot training tensorflow list")]
+    Tensorflow(Group<GangVerb>),
     /// Manage gangs that run XGBoost or LightGBM
-    #[command(subcommand, after_help = "Example:\n  allot training xgboost list")]
-    Xgboost(GangVerb),
+    #[command(after_help = "Example:\n  allot training xgboost list")]
+    Xgboost(Group<GangVerb>),
     /// Manage JAX gangs, whose pods get the coordinator's address
-    #[command(subcommand, after_help = "Example:\n  allot training jax list")]
-    Jax(GangVerb),
+    #[command(after_help = "Example:\n  allot training jax list")]
+    Jax(Group<GangVerb>),
 }
 
 #[derive(Subcommand)]
@@ -104,8 +105,8 @@ pub enum InferenceVerb {
     #[command(after_help = "Example:\n  allot inference update chat -i server:2")]
     Update(Box<Update>),
     /// Manage models that span several nodes, where each replica is a leader with workers
-    #[command(subcommand, after_help = "Example:\n  allot inference distributed list")]
-    Distributed(DistributedInferenceVerb),
+    #[command(after_help = "Example:\n  allot inference distributed list")]
+    Distributed(Group<DistributedInferenceVerb>),
     #[command(flatten)]
     Common(Verb),
 }
@@ -172,20 +173,20 @@ impl TrainingVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         let (verb, framework) = match self {
             Self::Any(StandardVerb::Submit(submit))
-            | Self::Standard(StandardVerb::Submit(submit)) => {
+            | Self::Standard(Group { verb: StandardVerb::Submit(submit) }) => {
                 return submit.run(session, output, Framework::Unspecified).await;
             }
             Self::Any(StandardVerb::Common(verb)) => {
                 return verb.run(session, output, Family::Training).await;
             }
-            Self::Standard(StandardVerb::Common(verb)) => {
+            Self::Standard(Group { verb: StandardVerb::Common(verb) }) => {
                 return verb.run(session, output, Family::Standard).await;
             }
-            Self::Pytorch(verb) => (verb, Framework::Pytorch),
-            Self::Mpi(verb) => (verb, Framework::Mpi),
-            Self::Tensorflow(verb) => (verb, Framework::Tf),
-            Self::Xgboost(verb) => (verb, Framework::Xgboost),
-            Self::Jax(verb) => (verb, Framework::Jax),
+            Self::Pytorch(Group { verb }) => (verb, Framework::Pytorch),
+            Self::Mpi(Group { verb }) => (verb, Framework::Mpi),
+            Self::Tensorflow(Group { verb }) => (verb, Framework::Tf),
+            Self::Xgboost(Group { verb }) => (verb, Framework::Xgboost),
+            Self::Jax(Group { verb }) => (verb, Framework::Jax),
         };
         verb.run(session, output, framework).await
     }
@@ -195,12 +196,12 @@ impl InferenceVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         match self {
             Self::Submit(submit) => submit.run(session, output, Framework::Unspecified).await,
-            Self::Distributed(DistributedInferenceVerb::Submit(submit)) => {
+            Self::Distributed(Group { verb: DistributedInferenceVerb::Submit(submit) }) => {
                 submit.run(session, output, Framework::Unspecified).await
             }
             Self::Update(update) => update.run(session, output).await.map(|()| ExitCode::SUCCESS),
             Self::Common(verb) => verb.run(session, output, Family::Inference).await,
-            Self::Distributed(DistributedInferenceVerb::Common(verb)) => {
+            Self::Distributed(Group { verb: DistributedInferenceVerb::Common(verb) }) => {
                 verb.run(session, output, Family::DistributedInference).await
             }
         }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    DryRun, ErrorCode, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadView, action, question,
+    ActionResult, DryRun, ErrorCode, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadView,
+    action, question,
 };
 use anyhow::Context;
 use clap::Args;
@@ -83,6 +84,15 @@ impl Sending {
         if self.wait || self.attach {
             let id = results.first().map_or(0, |result| result.id);
             return follow_to_end(session, workload, id, output).await;
+        }
+        let is_reply_current = !self.running_timeout.is_given() && !session.is_repeating();
+        if output.is_table()
+            && is_reply_current
+            && let Some(message) =
+                results.first().and_then(|result| placed_message(&workload, result))
+        {
+            output::say(&printable(&message))?;
+            return Ok(ExitCode::SUCCESS);
         }
         match workload.fetch(session).await {
             Ok(view) => output.one(&view, || printable(&submission_message(&view)))?,
@@ -163,6 +173,17 @@ impl Write for IgnoreBrokenPipe {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Describes a workload that was placed at once. Returns `None` if that takes a query, as it does
+/// for a workload that has a URL.
+fn placed_message(workload: &Target, result: &ActionResult) -> Option<String> {
+    let placed = result.placed.as_ref()?;
+    if result.spec.as_ref()?.served_ports().next().is_some() {
+        return None;
+    }
+    let node = show::mark_if_simulated(placed.node.clone(), placed.simulated);
+    Some(format!("{}/{} submitted. Initializing on {node}", workload.project, workload.name))
 }
 
 fn submission_message(workload: &WorkloadView) -> String {

@@ -201,7 +201,11 @@ fn status_facts(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
 pub fn nodes(workload: &WorkloadView) -> Option<String> {
     let nodes: BTreeSet<_> = workload.pods.iter().map(|pod| &pod.node).collect();
     let names = list_first_names(nodes.into_iter())?;
-    Some(if workload.simulated { format!("{names} (simulated)") } else { names })
+    Some(mark_if_simulated(names, workload.simulated))
+}
+
+pub fn mark_if_simulated(nodes: String, is_simulated: bool) -> String {
+    if is_simulated { format!("{nodes} (simulated)") } else { nodes }
 }
 
 impl Rows for WorkloadView {

@@ -74,8 +74,12 @@ pub struct RunningTimeout {
 }
 
 impl RunningTimeout {
+    pub fn is_given(&self) -> bool {
+        self.pod_running_timeout.is_some()
+    }
+
     /// Returns once the workload is running, or has run and finished.
-    pub async fn wait(self, session: &Session, workload: &Target) -> Result<(), Refusal> {
+    pub async fn wait(&self, session: &Session, workload: &Target) -> Result<(), Refusal> {
         let Some(seconds) = self.pod_running_timeout else { return Ok(()) };
         let deadline = Instant::now() + Duration::from_secs(seconds.into());
         loop {

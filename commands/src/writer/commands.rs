@@ -8,8 +8,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActorType, Command, CommandRefused, EntityType, Login, Receipt, Refusal, Reply, action,
-    change::Kind,
+    ActorType, Command, CommandRefused, EntityType, Login, PlacedAtOnce, Receipt, Refusal, Reply,
+    action, change::Kind,
 };
 use allot_domain::{
     Context, Transaction, WorkloadId,
@@ -181,6 +181,20 @@ impl Writer {
         };
         self.record(tx, Kind::CommandRefused(event), pending);
         true
+    }
+
+    /// Says where the reply's workloads run, for those that have one pod and were placed by the
+    /// commit that submitted them.
+    pub(super) fn add_placements(&self, reply: &mut Reply) {
+        for result in reply.results.iter_mut().filter(|result| result.spec.is_some()) {
+            if let Some(workload) = self.engine.state().workloads.get(&WorkloadId(result.id))
+                && let [pod] = &workload.pods[..]
+                && pod.placed_at == workload.submitted_at
+            {
+                let node = pod.node_name.to_string();
+                result.placed = Some(PlacedAtOnce { node, simulated: pod.simulated });
+            }
+        }
     }
 
     /// Adds the resolved spec of each submitted or updated workload. Receipts do not store specs.

@@ -198,6 +198,9 @@ impl Writer {
             self.record_summaries(&mut pending);
             self.reseal();
             self.schedule();
+            for reply in &mut replies {
+                self.add_placements(reply);
+            }
             let state = self.engine.state();
             placements
                 .extend(self.backlog.iter_mut().filter_map(|event| trace_placement(state, event)));

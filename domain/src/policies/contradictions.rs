@@ -124,8 +124,9 @@ impl PodSettings<'_> {
 
     /// Checks that a submitter has some way to satisfy a `required` rule.
     fn problem_with_required(&self, required: &Setting) -> Option<String> {
-        // A required attribute can always be satisfied by having no items. A required flag can
-        // always be satisfied by `false`, which counts as a value and also as no change.
+        // A rule that requires an attribute of a list's items is satisfied by an empty list. A
+        // required flag can always be satisfied too: `required` accepts `false` as a value, while
+        // `blocked` and `canEdit` treat `false` as if the flag had been left out.
         if !required.is_required()
             || !required.attribute.is_empty()
             || matches!(required.shape(), Shape::Flag)

@@ -105,7 +105,8 @@ async function fetchEntries() {
 }
 
 /**
- * Shows a field for a name that must match exactly, so it applies only once the name is complete.
+ * Shows a field that filters by a name. The name must match exactly, so the filter is applied when
+ * the user has finished typing, and not at each keystroke.
  * @param {string} name The URL parameter.
  * @param {string} label
  */

@@ -11,7 +11,7 @@ use allot_bus_schemas::{
 };
 use allot_client::{Client, ConfigFile, new_command};
 use anyhow::Context;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::BoxFuture};
 use prost::Message;
 use tokio::{
     sync::{mpsc, watch},
@@ -28,7 +28,13 @@ use crate::Node;
 
 /// Runs the agent. This returns only with an error that waiting cannot fix, such as a login (the
 /// node's public key) that the cluster does not know.
-pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
+///
+/// The future is boxed so that it is compiled with this crate, and not with the command line.
+pub fn run(config: ConfigFile, runtime: Runtime) -> BoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(connect_and_serve(config, runtime))
+}
+
+async fn connect_and_serve(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     let client = persist(|| Client::connect(config.clone())).await?;
     let nats = client.nats();
     let mut feed = nats.subscribe(subjects::placements(client.login())).await?;

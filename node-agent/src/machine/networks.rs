@@ -17,7 +17,8 @@ type Object = Map<String, Value>;
 
 #[derive(Clone)]
 pub struct Network {
-    /// If this is set, each attachment takes one of the pod's NICs of this resource.
+    /// The name of an extended resource under which `--nic` offers NICs. If this is set, attaching
+    /// a pod to the network uses one of the NICs that the pod was given under that name.
     pub resource: Option<String>,
     /// The configuration of each plugin, with the network's name and CNI version filled in.
     plugins: Vec<Object>,

@@ -118,7 +118,8 @@ impl Sources {
         }
     }
 
-    /// Gives the gateway a tunnel to a served port of a workload's first pod, and to nothing else.
+    /// Gives the gateway a tunnel to a port of a workload's first pod. The port must be the spec's
+    /// serving port, or the port of one of its exposed URLs.
     async fn connect_gateway(&self, state: &State, connect: Connect) -> Result<Answer, Refusal> {
         let run = connect.run.unwrap_or_default();
         let asked_ports = connect.passage.unwrap_or_default().ports;

@@ -54,7 +54,8 @@ pub struct Container {
     /// Run with these additional group ids
     #[arg(long, value_name = "GIDS")]
     supplemental_groups: Option<String>,
-    /// Where the UID and GID come from: fromTheImage, or fromIdpToken for your ids in the cluster
+    /// Where the UID and GID come from: fromTheImage, or fromIdpToken for those that Allot has
+    /// recorded for your user
     /// [default: fromIdpToken if shared storage is mounted, and fromTheImage otherwise]
     #[arg(long, value_name = "SOURCE", value_parser = word::<UidGidSource>)]
     uid_gid_source: Option<UidGidSource>,
