@@ -14,7 +14,7 @@ use std::{
 use allot_bus::service::read_config;
 use allot_client::{Config, ConfigFile};
 use allot_gateway::Certificate;
-use allot_node_agent::{Runtime, Simulated};
+use allot_node_agent::{HollowNode, Runtime, Simulated};
 use allot_projections::checked_db::inspection;
 use anyhow::Context;
 use clap::{Args, Subcommand};
@@ -58,6 +58,9 @@ pub enum Service {
         /// The number of GPUs that each agent reports
         #[arg(long)]
         gpus: u32,
+        /// Send samples with random values
+        #[arg(long)]
+        samples: bool,
     },
     /// Check a projections service's store, and report damage through the exit status
     #[command(hide = true, name = inspection::SUBCOMMAND)]
@@ -84,9 +87,11 @@ impl Service {
                 agent.hide_token()?;
                 serve("agent", Threads::One, until_stopped(agent.run()))?
             }
-            Self::HollowAgents { configs, gpus } => {
-                serve("agent", Threads::One, until_stopped(run_hollow_agents(&configs, gpus)))?
-            }
+            Self::HollowAgents { configs, gpus, samples } => serve(
+                "agent",
+                Threads::One,
+                until_stopped(run_hollow_agents(&configs, gpus, samples)),
+            )?,
             Self::InspectStore { folder } => {
                 // This process holds the store's lock. If it outlived its service, the next service
                 // could not open the store.
@@ -243,14 +248,15 @@ fn raise_open_file_limit() -> anyhow::Result<()> {
     Ok(resource::setrlimit(resource::Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?)
 }
 
-async fn run_hollow_agents(configs_path: &Path, gpus: u32) -> anyhow::Result<()> {
+async fn run_hollow_agents(configs_path: &Path, gpus: u32, samples: bool) -> anyhow::Result<()> {
     let configs: Vec<Config> = serde_json::from_slice(&fs::read(configs_path)?)?;
     raise_open_file_limit()?;
     let mut agents = JoinSet::new();
     for config in configs {
         let inventory =
             Simulated { gpus, ..Simulated::default() }.hollow_inventory(&config.login()?);
-        agents.spawn(allot_node_agent::run(config.into(), Runtime::Hollow(inventory.into())));
+        let node = HollowNode::new(inventory, samples);
+        agents.spawn(allot_node_agent::run(config.into(), Runtime::Hollow(node.into())));
         tokio::time::sleep(HOLLOW_AGENT_STAGGER).await;
     }
     // An agent ends when its node is deleted, and the others must keep running.

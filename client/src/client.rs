@@ -163,7 +163,7 @@ impl Client {
                     "the list is over {max_pages} MiB; narrow it with a filter"
                 )));
             }
-            join(&mut all, page);
+            join(&mut all, page)?;
         }
         all.next_page.clear();
         Ok(all)
@@ -289,34 +289,18 @@ impl Pages<'_> {
 }
 
 /// Appends a page. A large workload's pods may be split over two pages.
-fn join(all: &mut Answer, page: Answer) {
-    let mut workloads = page.workloads.into_iter().peekable();
+fn join(all: &mut Answer, mut page: Answer) -> Result<(), Refusal> {
+    let mut workloads = std::mem::take(&mut page.workloads).into_iter().peekable();
     if let Some(last) = all.workloads.last_mut()
         && let Some(rest) = workloads.next_if(|first| first.id == last.id)
     {
         last.pods.extend(rest.pods);
     }
     all.workloads.extend(workloads);
-    all.projects.extend(page.projects);
-    all.departments.extend(page.departments);
-    all.nodes.extend(page.nodes);
-    all.node_pools.extend(page.node_pools);
-    all.topologies.extend(page.topologies);
-    all.clusters.extend(page.clusters);
-    all.users.extend(page.users);
-    all.service_accounts.extend(page.service_accounts);
-    all.access_keys.extend(page.access_keys);
-    all.roles.extend(page.roles);
-    all.access_rules.extend(page.access_rules);
-    all.identity_providers.extend(page.identity_providers);
-    all.join_tokens.extend(page.join_tokens);
-    all.assets.extend(page.assets);
-    all.policies.extend(page.policies);
-    all.verdicts.extend(page.verdicts);
-    all.history.extend(page.history);
-    all.differences.extend(page.differences);
-    all.previews.extend(page.previews);
-    all.assignments.extend(page.assignments);
-    all.usage.extend(page.usage);
-    all.consumption.extend(page.consumption);
+
+    // Protobuf's merge appends every other list. It skips a field that is 0, so the answer stays
+    // that of the first page's commit.
+    let lists = Answer { position: 0, time: 0, ..page }.encode_to_vec();
+    all.merge(lists.as_slice())
+        .map_err(|_| Refusal::unavailable("a page of the answer cannot be read; try again"))
 }

@@ -1,4 +1,7 @@
 //! Amounts of the three resources that have quotas: GPUs, CPU and memory.
+//!
+//! The arithmetic is marked `#[inline]`, because the scheduler, in another crate, spends a fifth of
+//! its time on it otherwise.
 
 use std::{
     array,
@@ -23,6 +26,7 @@ pub struct Amounts([u128; 3]);
 impl Amounts {
     pub const ZERO: Self = Self([0; 3]);
 
+    #[inline]
     pub fn new(gpu: u64, cpu: u64, memory: u64) -> Self {
         Self([gpu.into(), cpu.into(), memory.into()])
     }
@@ -31,33 +35,39 @@ impl Amounts {
         Self(RESOURCES.map(amount))
     }
 
+    #[inline]
     pub fn gpu(&self) -> u128 {
         self[Resource::Gpu]
     }
 
     #[must_use]
+    #[inline]
     pub fn times(self, count: impl Into<u128>) -> Self {
         let count = count.into();
         Self(self.0.map(|amount| amount.saturating_mul(count)))
     }
 
     #[must_use]
+    #[inline]
     pub fn min(self, other: Self) -> Self {
         self.zip(other, u128::min)
     }
 
     #[must_use]
+    #[inline]
     pub fn max(self, other: Self) -> Self {
         self.zip(other, u128::max)
     }
 
     /// Returns the first resource in which this amount is above the bound.
+    #[inline]
     pub fn above(&self, bound: &Self) -> Option<Resource> {
         RESOURCES.into_iter().find(|&resource| self[resource] > bound[resource])
     }
 
     /// Returns the first resource in which adding the request would take this amount beyond the
     /// bound. A resource that the request does not ask for never counts, even if it is exceeded.
+    #[inline]
     pub fn exceeded_with(&self, request: &Self, bound: &Self) -> Option<Resource> {
         let total = *self + *request;
         RESOURCES
@@ -65,15 +75,18 @@ impl Amounts {
             .find(|&resource| request[resource] > 0 && total[resource] > bound[resource])
     }
 
+    #[inline]
     pub fn stays_within(&self, request: &Self, bound: &Self) -> bool {
         self.exceeded_with(request, bound).is_none()
     }
 
-    fn zip(self, other: Self, combine: fn(u128, u128) -> u128) -> Self {
+    #[inline]
+    fn zip(self, other: Self, combine: impl Fn(u128, u128) -> u128) -> Self {
         Self(array::from_fn(|index| combine(self.0[index], other.0[index])))
     }
 }
 
+#[inline]
 fn index_of(resource: Resource) -> usize {
     match resource {
         Resource::Gpu | Resource::Unspecified => 0,
@@ -85,12 +98,14 @@ fn index_of(resource: Resource) -> usize {
 impl Index<Resource> for Amounts {
     type Output = u128;
 
+    #[inline]
     fn index(&self, resource: Resource) -> &u128 {
         &self.0[index_of(resource)]
     }
 }
 
 impl IndexMut<Resource> for Amounts {
+    #[inline]
     fn index_mut(&mut self, resource: Resource) -> &mut u128 {
         &mut self.0[index_of(resource)]
     }
@@ -99,6 +114,7 @@ impl IndexMut<Resource> for Amounts {
 impl Add for Amounts {
     type Output = Self;
 
+    #[inline]
     fn add(self, other: Self) -> Self {
         self.zip(other, u128::saturating_add)
     }
@@ -107,18 +123,21 @@ impl Add for Amounts {
 impl Sub for Amounts {
     type Output = Self;
 
+    #[inline]
     fn sub(self, other: Self) -> Self {
         self.zip(other, u128::saturating_sub)
     }
 }
 
 impl AddAssign for Amounts {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }
 }
 
 impl SubAssign for Amounts {
+    #[inline]
     fn sub_assign(&mut self, other: Self) {
         *self = *self - other;
     }

@@ -5,7 +5,7 @@
 
 use allot_bus_schemas::{Actor, ActorType, Event, Origin, change::Kind};
 
-use crate::{Corrupt, State, Time, Touched};
+use crate::{Corrupt, State, Time, Touched, organization::QuotaCache};
 
 pub struct Transaction {
     /// The state with all of `events` applied.
@@ -18,6 +18,7 @@ pub struct Transaction {
     pub events: Vec<Event>,
     /// What the events have changed.
     pub touched: Touched,
+    pub quota_cache: QuotaCache,
 }
 
 impl Transaction {
@@ -31,6 +32,7 @@ impl Transaction {
             trace_parent: String::new(),
             events: Vec::new(),
             touched: Touched::default(),
+            quota_cache: QuotaCache::default(),
         }
     }
 

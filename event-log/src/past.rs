@@ -17,13 +17,27 @@ use crate::{Damage, Log, snapshots::Snapshots, verify};
 /// separate limit of the same size, because they may be long and must not hold rebuilds up.
 const REBUILDS_AT_ONCE: usize = 2;
 
-/// Recently used states are cached, so that the later pages of a list need no rebuilding.
-const MAX_KEPT: usize = 4;
+/// Recently used states are cached, so that the later pages of a list need no rebuilding. A state
+/// that was the present one shares nearly all of its memory with its successors, so many of those
+/// can be kept. A rebuilt one may share nothing.
+const MAX_KEPT: usize = 64;
+const MAX_KEPT_REBUILT: usize = 4;
+
+/// A scheduler's indexes are never shared, so only the most recently used states keep theirs.
+const MAX_KEPT_WITH_ENGINE: usize = 16;
+
 const KEPT_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Present,
+    Rebuilt,
+}
 
 /// A past state. Its scheduler indexes are built when they are first needed.
 pub struct PastState {
     pub state: State,
+    source: Source,
     engine: Mutex<Option<Engine>>,
 }
 
@@ -31,6 +45,13 @@ impl PastState {
     pub fn with_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> T {
         let mut engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
         read(engine.get_or_insert_with(|| Engine::new(self.state.clone())))
+    }
+
+    /// Frees the scheduler's indexes, unless they are in use.
+    pub fn drop_engine(&self) {
+        if let Ok(mut engine) = self.engine.try_lock() {
+            *engine = None;
+        }
     }
 }
 
@@ -97,13 +118,13 @@ impl Past {
         if let Some(frozen) = &nearest
             && cutoff.is_exactly(&frozen.state.head)
         {
-            return Ok(frozen.clone());
+            return Ok(self.cache(frozen.state.clone(), frozen.source));
         }
         if cutoff.is_exactly(&present.head) {
             return Ok(self.keep(present.clone()));
         }
         let start = nearest.map(|frozen| frozen.state.clone()).unwrap_or_default();
-        Ok(self.keep(self.rebuild(cutoff, start).await?))
+        Ok(self.cache(self.rebuild(cutoff, start).await?, Source::Rebuilt))
     }
 
     /// Replays the log up to the cutoff. It starts from `cached`, unless a snapshot is nearer.
@@ -126,19 +147,32 @@ impl Past {
         self.read_on(start, cutoff, each).await
     }
 
-    /// Puts the state first in the cache, and returns the cached copy.
+    /// Caches a state that is, or lately was, the present one.
     pub fn keep(&self, state: State) -> Arc<PastState> {
+        self.cache(state, Source::Present)
+    }
+
+    /// Puts the state first in the cache, and returns the cached copy.
+    fn cache(&self, state: State, source: Source) -> Arc<PastState> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let known = kept
             .iter()
             .position(|(frozen, _)| frozen.state.head == state.head)
             .and_then(|index| kept.remove(index));
         let frozen = known.map_or_else(
-            || Arc::new(PastState { state, engine: Mutex::new(None) }),
+            || Arc::new(PastState { state, source, engine: Mutex::new(None) }),
             |(frozen, _)| frozen,
         );
         kept.push_front((frozen.clone(), Instant::now()));
+        let mut rebuilt_count = 0;
+        kept.retain(|(other, _)| {
+            rebuilt_count += usize::from(other.source == Source::Rebuilt);
+            other.source == Source::Present || rebuilt_count <= MAX_KEPT_REBUILT
+        });
         kept.truncate(MAX_KEPT);
+        for (older, _) in kept.iter().skip(MAX_KEPT_WITH_ENGINE) {
+            older.drop_engine();
+        }
         frozen
     }
 

@@ -21,7 +21,7 @@ mod sharing;
 mod simulated;
 mod tunnels;
 
-pub use agent::{HOLLOW_EXIT, Runtime, run};
+pub use agent::{HOLLOW_EXIT, HollowNode, Runtime, run};
 pub use gpus::{clear_faults, has_gpus};
 pub use helper::Helper;
 pub use node::{Identity, Node};

@@ -11,7 +11,7 @@
 //! A share starts and stops nothing by itself. It decides the order in which queues are served, and
 //! who may reclaim capacity from whom. All arithmetic is fixed-point, so that it is reproducible.
 
-use std::{cmp::Reverse, collections::BTreeMap, mem};
+use std::{cmp::Reverse, collections::BTreeSet, mem};
 
 use allot_bus_schemas::Resource;
 use allot_domain::{
@@ -44,45 +44,99 @@ const MAX_HALF_LIVES: i64 = 20;
 /// `ONE * 2^(-1 / STEPS_PER_HALF_LIFE)`.
 const DECAY_PER_STEP: u128 = 3_611_622_603;
 
-/// Recomputes the share of every queue in the pool, if anything that they depend on has changed.
+/// What a queue's share was last computed from, so that only what has changed is computed again.
+#[derive(Clone, Default)]
+pub struct ShareInputs {
+    /// A project's demand, or the sum of the demands of a department's projects.
+    demand: Amounts,
+    /// For a department, the GPUs that its projects demand within their finite quotas.
+    guaranteed_gpu: u128,
+    /// What a department last divided among its projects, multiplied by [`PRECISION`].
+    divided: Amounts,
+}
+
+/// Recomputes the shares in the pool that may have changed.
 pub fn update(pool: &mut Pool, state: &State, now: Time) {
-    let fairness = pool.rules.time_fairness;
     let interval_start = now - now.rem_euclid(PAST_USE_INTERVAL_MS);
-    if let Some(fairness) = fairness
+    if let Some(fairness) = pool.rules.time_fairness
         && pool.past_use_read_at != Some(interval_start)
     {
         read_past_use(pool, state, fairness, interval_start);
     }
-    if !mem::take(&mut pool.shares_are_stale) {
+    let stale_departments = read_demands(pool);
+    if stale_departments.is_empty() {
         return;
     }
-
-    let mut projects_of: BTreeMap<DepartmentId, Vec<&mut Queue>> = BTreeMap::new();
-    for project in pool.projects.values_mut() {
-        projects_of.entry(project.department).or_default().push(project);
-    }
-    let mut has_changed = false;
     for resource in RESOURCES {
-        let capacity = pool.capacity[resource] * PRECISION;
-        let claims = pool.departments.iter().map(|(id, department)| {
-            let projects = projects_of.get(id).map_or(&[][..], Vec::as_slice);
-            Claim::of_department(department, projects, resource)
-        });
-        let department_shares = divide(capacity, claims.collect(), fairness);
+        divide_pool(pool, resource, &stale_departments);
+    }
+}
 
-        for ((id, department), share) in pool.departments.iter_mut().zip(department_shares) {
-            has_changed |= set_share(department, resource, share);
-            let Some(projects) = projects_of.get_mut(id) else { continue };
-            let claims =
-                projects.iter().map(|project| Claim::new(project, resource, demand(project)));
-            let project_shares = divide(share.min(capacity), claims.collect(), fairness);
-            for (project, share) in projects.iter_mut().zip(project_shares) {
-                has_changed |= set_share(project, resource, share);
+/// Brings the demands in [`ShareInputs`] up to date, and returns the departments in which one has
+/// changed. A workload that starts usually changes none.
+fn read_demands(pool: &mut Pool) -> BTreeSet<DepartmentId> {
+    let mut stale_departments = BTreeSet::new();
+    let mut projects = mem::take(&mut pool.projects_with_new_demand);
+    if mem::take(&mut pool.shares_are_stale) {
+        projects.extend(pool.projects.keys());
+        for (id, queue) in &mut pool.departments {
+            stale_departments.insert(*id);
+            queue.share_inputs = ShareInputs::default();
+        }
+        for queue in pool.projects.values_mut() {
+            queue.share_inputs = ShareInputs::default();
+        }
+    }
+
+    for id in projects {
+        let Some(project) = pool.projects.get_mut(&id) else { continue };
+        let after = demand(project);
+        let before = mem::replace(&mut project.share_inputs.demand, after);
+        if after != before
+            && let Some(department) = pool.departments.get_mut(&project.department)
+        {
+            stale_departments.insert(project.department);
+            let sums = &mut department.share_inputs;
+            sums.demand = sums.demand - before + after;
+            if !project.has_unlimited_gpus() {
+                sums.guaranteed_gpu -= project.terms.quota.min(before).gpu();
+                sums.guaranteed_gpu += project.terms.quota.min(after).gpu();
             }
         }
     }
-    if has_changed {
-        pool.preemption_version += 1;
+    stale_departments
+}
+
+/// Divides one resource among the departments. A department's share is divided among its projects
+/// if it has changed, or if the department is `stale`.
+fn divide_pool(pool: &mut Pool, resource: Resource, stale: &BTreeSet<DepartmentId>) {
+    let fairness = pool.rules.time_fairness;
+    let capacity = pool.capacity[resource] * PRECISION;
+    let claims = pool.departments.values().map(|queue| Claim::of_department(queue, resource));
+    let department_shares = divide(capacity, claims.collect(), fairness);
+
+    for ((id, department), share) in pool.departments.iter_mut().zip(department_shares) {
+        if set_share(department, resource, share) {
+            pool.version += 1;
+        }
+        let total = share.min(capacity);
+        let previous_total = mem::replace(&mut department.share_inputs.divided[resource], total);
+        if total == previous_total && !stale.contains(id) {
+            continue;
+        }
+
+        let projects = department.projects.iter().filter_map(|id| pool.projects.get(id));
+        let claims = projects.map(|queue| Claim::new(queue, resource, queue.share_inputs.demand));
+        let project_shares = divide(total, claims.collect(), fairness);
+        for (project_id, share) in department.projects.iter().zip(project_shares) {
+            if let Some(project) = pool.projects.get_mut(project_id)
+                && set_share(project, resource, share)
+            {
+                pool.version += 1;
+                department.changed_at = pool.version;
+                pool.changed_projects.insert(*project_id);
+            }
+        }
     }
 }
 
@@ -122,16 +176,12 @@ impl Claim {
         claim
     }
 
-    fn of_department(department: &Queue, projects: &[&mut Queue], resource: Resource) -> Self {
-        let total_demand: Amounts = projects.iter().map(|project| demand(project)).sum();
-        let mut claim = Self::new(department, resource, total_demand.min(department.terms.limit));
+    fn of_department(department: &Queue, resource: Resource) -> Self {
+        let inputs = &department.share_inputs;
+        let mut claim = Self::new(department, resource, inputs.demand.min(department.terms.limit));
         if resource == Resource::Gpu && department.has_unlimited_gpus() {
             // The department is still guaranteed the finite quotas of its projects.
-            claim.quota = projects
-                .iter()
-                .filter(|project| !project.has_unlimited_gpus())
-                .map(|project| project.terms.quota.min(demand(project)).gpu() * PRECISION)
-                .sum();
+            claim.quota = inputs.guaranteed_gpu * PRECISION;
         }
         claim
     }

@@ -11,6 +11,7 @@
 
 #![deny(clippy::float_arithmetic)]
 
+mod effort;
 mod eviction;
 mod explain;
 mod fair_share;
@@ -84,7 +85,8 @@ impl Engine {
     }
 
     /// Makes the decisions that are due, and returns their events. No new decision starts once
-    /// there are `max_events`, so the caller repeats the call until it returns no events.
+    /// there are `max_events`, or once searches have taken as long as that many decisions would. So
+    /// the caller repeats the call while [`Self::has_more_to_do`].
     ///
     /// After an error the engine must be thrown away, because its state has been moved out.
     pub fn schedule(&mut self, now: Time, max_events: usize) -> Result<Vec<Event>, Corrupt> {
@@ -101,7 +103,7 @@ impl Engine {
             tx = self.begin(now, events);
             Pass::new(&mut self.index, &mut tx, max_events).run()?;
             let is_done = self.to_reconcile.is_empty() && tx.touched.to_reconcile.is_empty();
-            if is_done || tx.events.len() >= max_events {
+            if is_done || self.index.needs_pass || tx.events.len() >= max_events {
                 return Ok(self.accept(tx));
             }
         }
@@ -132,7 +134,7 @@ impl Engine {
         Transaction { events, ..Transaction::by(ActorType::Scheduler, state, now) }
     }
 
-    /// Whether the last call of [`Self::schedule`] reached `max_events` with work left to do.
+    /// Whether the last call of [`Self::schedule`] used up its budget with work left to do.
     pub fn has_more_to_do(&self) -> bool {
         self.index.needs_pass || self.has_workloads_to_reconcile()
     }

@@ -6,6 +6,7 @@
 //! [`Report`] gives the results.
 
 mod agents;
+mod busy_site;
 mod changes;
 mod node_groups;
 mod recording;
@@ -14,6 +15,7 @@ mod scenario;
 mod simulation;
 mod step;
 
+pub use busy_site::BusySite;
 pub use changes::Changes;
 pub use recording::{Recorder, Recording};
 pub use report::{Figures, Report, Summary};

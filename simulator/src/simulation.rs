@@ -31,6 +31,9 @@ use crate::{
     step::{Change, Step},
 };
 
+/// This many stay within a command's limit on size, even with quotas in dozens of pools.
+const PROJECTS_PER_COMMAND: usize = 50;
+
 /// A step that the cluster refused.
 #[derive(Clone, Debug, Serialize)]
 pub struct Refused {
@@ -87,9 +90,7 @@ impl Simulation {
                 Step { at: 0, change: Change::act(Kind::ApplyProject(project)), line: None },
             );
         }
-        for Step { change, line, .. } in setup {
-            simulation.apply(change, &mut observer).map_err(|refusal| Problem { line, refusal })?;
-        }
+        simulation.set_up(setup, &mut observer)?;
         simulation.run(steps, until, &mut observer).map_err(without_line)?;
         Ok(simulation)
     }
@@ -113,6 +114,25 @@ impl Simulation {
             ready_gpus: None,
             agents: Agents::new(restart_cost),
         })
+    }
+
+    /// Consecutive projects are applied in one command, which checks their quotas much faster.
+    fn set_up(&mut self, setup: Vec<Step>, observer: Observer<'_>) -> Result<(), Problem> {
+        let are_projects = |a: &Step, b: &Step| as_project(a).is_some() && as_project(b).is_some();
+        for steps in setup.chunk_by(are_projects).flat_map(|run| run.chunks(PROJECTS_PER_COMMAND)) {
+            let outcome = match steps {
+                [step] => self.apply(step.change.clone(), observer),
+                _ => {
+                    let actions = steps.iter().filter_map(as_project).cloned().collect();
+                    self.execute(self.admin.clone(), actions, observer).map(drop)
+                }
+            };
+            outcome.map_err(|refusal| {
+                let line = steps.get(refusal.action() as usize).unwrap_or(&steps[0]).line;
+                Problem { line, refusal }
+            })?;
+        }
+        Ok(())
     }
 
     pub fn state(&self) -> &State {
@@ -188,7 +208,7 @@ impl Simulation {
             if let Some(before) = before {
                 self.record_deletions(before, &events);
             }
-            self.is_settled = events.is_empty();
+            self.is_settled = events.is_empty() && !self.engine.has_more_to_do();
             if self.is_settled {
                 observer(self, &events);
                 return Ok(());
@@ -310,6 +330,15 @@ fn changes(events: &[Event]) -> impl Iterator<Item = &change::Kind> {
 
 fn earliest(first: Option<Time>, second: Option<Time>) -> Option<Time> {
     [first, second].into_iter().flatten().min()
+}
+
+fn as_project(step: &Step) -> Option<&Action> {
+    match &step.change {
+        Change::Act { action, .. } if matches!(action.kind, Some(Kind::ApplyProject(_))) => {
+            Some(action)
+        }
+        _ => None,
+    }
 }
 
 fn submits_to_default_project(step: &Step) -> bool {

@@ -4,6 +4,7 @@
 //! asserts on the [`End`]. Every run is also checked by `oracle`, which asserts the rules that must
 //! always hold. Times are in seconds.
 
+mod busy_site;
 mod explanations;
 mod fair_share;
 mod gangs;

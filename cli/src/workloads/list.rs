@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use allot_bus_schemas::{self as schemas, Framework, Phase, WorkloadKind, WorkloadView};
+use allot_bus_schemas::{self as schemas, Framework, Phase, Window, WorkloadKind, WorkloadView};
 use anyhow::ensure;
 use clap::Args;
 
@@ -35,6 +35,12 @@ pub struct List {
     /// List only workloads that this user or service account submitted
     #[arg(long)]
     user: Option<String>,
+    /// List at most this many workloads. The oldest come first
+    #[arg(long, value_name = "COUNT")]
+    limit: Option<u32>,
+    /// Skip this many workloads
+    #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
+    offset: u32,
     #[command(flatten)]
     at: At,
     /// Short for -o json
@@ -78,7 +84,14 @@ impl List {
     }
 
     async fn print(self, session: &Session, output: Output, family: Family) -> anyhow::Result<()> {
+        // The cluster can cut out the wanted part only if it applies every filter itself.
+        let filters_here = family != Family::All || self.kind.is_some() || self.framework.is_some();
+        let mut window = None;
+        if !filters_here && (self.limit.is_some() || self.offset > 0) {
+            window = Some(Window { offset: self.offset, limit: self.limit, newest_first: false });
+        }
         let list = schemas::List {
+            window,
             project: if self.all { String::new() } else { self.project },
             phase: self.status.unwrap_or_default().into(),
             subject: self.user.unwrap_or_default(),
@@ -91,6 +104,10 @@ impl List {
                 && self.kind.is_none_or(|kind| kind == workload.kind())
                 && self.framework.is_none_or(|framework| Family::Gang(framework).contains(workload))
         });
+        if window.is_none() {
+            workloads.drain(..workloads.len().min(self.offset as usize));
+            workloads.truncate(self.limit.map_or(usize::MAX, |limit| limit as usize));
+        }
         output.list(&workloads)
     }
 }

@@ -24,6 +24,12 @@ use crate::{
 const MIN_POLL_DELAY: Duration = Duration::from_millis(5);
 const MAX_POLL_DELAY: Duration = Duration::from_millis(500);
 
+/// A program that prints all the time would otherwise cost a request for every line. So once this
+/// many reads in a row have each returned only a little, the reader pauses between reads.
+const SMALL_READS_BEFORE_PAUSING: u32 = 8;
+const SMALL_READ_BYTES: usize = 16 * 1024;
+const PAUSE_BETWEEN_READS: Duration = Duration::from_millis(200);
+
 /// A place where output is missing.
 #[derive(Serialize)]
 pub struct Gap {
@@ -208,6 +214,7 @@ impl<'a> OutputReader<'a> {
     /// Copies what the current attempt has written so far. When following, it continues until the
     /// attempt ends.
     pub async fn copy_attempt(&mut self) -> anyhow::Result<()> {
+        let mut small_reads = 0_u32;
         loop {
             let read = async || self.session.ask(Kind::ReadOutput(self.request.clone())).await;
             let answer = OnOutage::retry_if(self.request.wait).run(read).await?;
@@ -247,6 +254,12 @@ impl<'a> OutputReader<'a> {
             }
             if chunk.complete || (chunk.data.is_empty() && !self.request.wait) {
                 return Ok(());
+            }
+
+            let is_small = (1..SMALL_READ_BYTES).contains(&chunk.data.len());
+            small_reads = if is_small { small_reads.saturating_add(1) } else { 0 };
+            if small_reads >= SMALL_READS_BEFORE_PAUSING {
+                tokio::time::sleep(PAUSE_BETWEEN_READS).await;
             }
         }
     }

@@ -188,7 +188,8 @@ impl Writer {
     pub(super) fn add_placements(&self, reply: &mut Reply) {
         for result in reply.results.iter_mut().filter(|result| result.spec.is_some()) {
             if let Some(workload) = self.engine.state().workloads.get(&WorkloadId(result.id))
-                && let [pod] = &workload.pods[..]
+                && workload.pods.len() == 1
+                && let Some(pod) = workload.pod(0)
                 && pod.placed_at == workload.submitted_at
             {
                 let node = pod.node_name.to_string();

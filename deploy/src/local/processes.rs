@@ -71,8 +71,11 @@ pub fn start_agents(setup: &Setup, trusted_users: &BTreeSet<String>) -> io::Resu
     let nodes = setup.record.nodes;
     if let Nodes::Simulated { gpus, hollow: true, .. } = nodes {
         let configs = layout.config("hollow-agents.json");
-        let arguments =
+        let mut arguments =
             arguments!["hollow-agents", "--configs", configs, "--gpus", gpus.to_string()];
+        if setup.hollow_nodes_send_samples {
+            arguments.push("--samples".into());
+        }
         return Ok(vec![start_subcommand("the hollow agents", arguments)?]);
     }
     let mut agents = Vec::new();

@@ -92,6 +92,8 @@ impl Record {
 pub struct Setup {
     pub(super) layout: Layout,
     pub(super) record: Record,
+    /// Whether hollow nodes send made-up samples of their use, as a load for the services.
+    pub hollow_nodes_send_samples: bool,
     _lock: File,
 }
 
@@ -135,7 +137,8 @@ impl Setup {
             record.node_seeds.entry(name).or_insert_with(new_seed);
         }
 
-        let setup = Self { layout: layout.clone(), record, _lock: lock };
+        let setup =
+            Self { layout: layout.clone(), record, hollow_nodes_send_samples: false, _lock: lock };
         setup.save()?;
         setup.write_configs()?;
         Ok(setup)

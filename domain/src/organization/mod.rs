@@ -8,6 +8,7 @@ mod defaults;
 mod pool_rules;
 mod pools;
 mod queues;
+mod quota_cache;
 mod quota_checks;
 mod scheduling_rules;
 mod terms;
@@ -24,6 +25,7 @@ pub(crate) use queues::{
     allow_in_project, apply_department, apply_project, delete_department, delete_project,
     update_quota,
 };
+pub use quota_cache::QuotaCache;
 pub(crate) use scheduling_rules::{Restrictions, check_rules};
 pub use terms::{Terms, priority_value};
 pub(crate) use topologies::{apply_topology, check_levels, delete_topology};

@@ -202,7 +202,7 @@ fn save_department(tx: &mut Transaction, department: Department) -> Result<Actio
     let outcome = save(tx, old, department, Kind::DepartmentCreated, Kind::DepartmentUpdated)?;
     let mut result = result("Department", &name, id.0, outcome);
     if outcome != Outcome::Unchanged {
-        result.notes = quota_checks::check(&before, &tx.state, id, None)?;
+        result.notes = quota_checks::check(&before, tx, id, None)?;
     }
     Ok(result)
 }
@@ -216,7 +216,7 @@ fn save_project(tx: &mut Transaction, project: Project) -> Result<ActionResult, 
     let outcome = save(tx, old, project, Kind::ProjectCreated, Kind::ProjectUpdated)?;
     let mut result = result("Project", &name, id.0, outcome);
     if outcome != Outcome::Unchanged {
-        result.notes = quota_checks::check(&before, &tx.state, department, Some(id))?;
+        result.notes = quota_checks::check(&before, tx, department, Some(id))?;
     }
     Ok(result)
 }

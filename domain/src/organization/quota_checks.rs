@@ -13,9 +13,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{Refusal, Resource};
 
-use super::{ClusterRules, Terms};
+use super::{
+    ClusterRules, Terms,
+    quota_cache::{PoolQuotas, QuotaCache},
+};
 use crate::{
-    Amounts, ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, format_amount,
+    Amounts, ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, Transaction, UNLIMITED,
+    format_amount,
 };
 
 /// The amount that an unlimited GPU quota counts as promising. It exceeds any sum of finite quotas,
@@ -25,20 +29,28 @@ const UNLIMITED_PROMISE: u128 = 1 << 100;
 /// Checks a change to a department, or to one of its projects, and returns the warnings.
 pub(super) fn check(
     before: &State,
-    after: &State,
+    tx: &mut Transaction,
     department_id: DepartmentId,
     project_id: Option<ProjectId>,
 ) -> Result<Vec<String>, Refusal> {
+    let Transaction { state: after, quota_cache: cache, .. } = tx;
+    let after = &*after;
     let Some(department) = after.departments.get(&department_id) else { return Ok(Vec::new()) };
     let project = project_id.and_then(|id| after.projects.get(&id));
     let mut pools = pools_with_quota(before, department_id, project_id);
     pools.extend(pools_with_quota(after, department_id, project_id));
 
+    cache.keep_if_current(before);
+    let totals_of = |cache: &mut QuotaCache, state, pool| {
+        Totals::of(state, cache.of_pool(state, pool), pool, department_id)
+    };
+    let old_totals: Vec<_> = pools.iter().map(|pool| totals_of(cache, before, *pool)).collect();
+    cache.advance(after, project.map(|project| &**project));
+
     let mut over_promises = Vec::new();
     let mut over_limits = Vec::new();
-    for pool in pools {
-        let old = Totals::of(before, pool, department_id);
-        let new = Totals::of(after, pool, department_id);
+    for (pool, old) in pools.into_iter().zip(old_totals) {
+        let new = totals_of(cache, after, pool);
         let pool_name = after.pool_name(pool);
 
         if let Some(project) = project {
@@ -151,22 +163,20 @@ struct ProjectSums {
 }
 
 impl Totals {
-    fn of(state: &State, pool: PoolId, department_id: DepartmentId) -> Self {
+    fn of(state: &State, quotas: &PoolQuotas, pool: PoolId, department_id: DepartmentId) -> Self {
         let mut totals = Self::default();
         let mut sums_by_department = BTreeMap::<DepartmentId, ProjectSums>::new();
-        for (id, project) in &state.projects {
-            let quota = Terms::of_project(project, pool).quota;
-            let sums = sums_by_department.entry(DepartmentId(project.department_id)).or_default();
+        for (id, &(its_department, quota)) in &quotas.projects {
+            let sums = sums_by_department.entry(its_department).or_default();
             sums.quota += quota;
             sums.promised += promise_of(quota);
-            if project.department_id == department_id.0 {
+            if its_department == department_id {
                 let holdings = Holdings::of(state, pool, *id);
                 totals.holdings.total += holdings.total;
                 totals.holdings.non_preemptible += holdings.non_preemptible;
             }
         }
-        let nodes = state.nodes.values().filter(|node| node.pool == pool);
-        totals.pool.available = nodes.map(|node| node.capacity()).sum();
+        totals.pool.available = quotas.capacity;
         for (id, department) in &state.departments {
             let sums = sums_by_department.get(id).copied().unwrap_or_default();
             let quota = Terms::of_department(department, pool, sums.quota).quota;

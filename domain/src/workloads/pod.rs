@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{NodeId, Time, WorkloadId};
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Pod {
     pub index: u32,
     pub attempt: u32,

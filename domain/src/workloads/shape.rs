@@ -30,11 +30,13 @@ impl<'a> Shape<'a> {
     }
 
     /// Returns the indexes of the pods that must start together.
+    #[inline]
     pub fn minimum(self) -> Range<u32> {
         0..self.pods_with(self.0.min_replicas)
     }
 
     /// Returns how many pods the workload has when it has this many replicas.
+    #[inline]
     pub fn pods_with(self, replicas: u32) -> u32 {
         self.masters().saturating_add(replicas.saturating_mul(self.pods_per_replica()))
     }
@@ -54,6 +56,7 @@ impl<'a> Shape<'a> {
         (pods as u32).saturating_sub(self.masters()) / self.pods_per_replica()
     }
 
+    #[inline]
     pub fn role(self, index: u32) -> Role {
         let Some(index) = index.checked_sub(self.masters()) else { return Role::Master };
         if self.0.leader.is_some() && index % self.pods_per_replica() == 0 {
@@ -63,10 +66,12 @@ impl<'a> Shape<'a> {
         }
     }
 
+    #[inline]
     pub fn pod(self, index: u32) -> &'a PodNeeds {
         self.needs_of(self.role(index))
     }
 
+    #[inline]
     pub fn needs_of(self, role: Role) -> &'a PodNeeds {
         let needs = match role {
             Role::Master => &self.0.master,
@@ -77,6 +82,7 @@ impl<'a> Shape<'a> {
     }
 
     /// Returns the needs of each role, with how many such pods there are in this many replicas.
+    #[inline]
     pub fn counts(self, replicas: u32) -> impl Iterator<Item = (&'a PodNeeds, u64)> {
         let replicas = u64::from(replicas);
         let counts = [
@@ -96,10 +102,12 @@ impl<'a> Shape<'a> {
         Amounts::new(gpu_charge, pod.cpu_millicores, pod.memory_bytes)
     }
 
+    #[inline]
     fn masters(self) -> u32 {
         u32::from(self.0.master.is_some())
     }
 
+    #[inline]
     fn pods_per_replica(self) -> u32 {
         let leaders = u32::from(self.0.leader.is_some());
         self.0.workers_per_replica.saturating_add(leaders).max(1)
@@ -107,12 +115,14 @@ impl<'a> Shape<'a> {
 }
 
 /// Returns whether the pod asks for part of each GPU. A pod that asks by memory has a portion of 0.
+#[inline]
 pub fn is_fraction(pod: &PodNeeds) -> bool {
     pod.gpu_devices > 0 && u64::from(pod.gpu_portion) < GPU
 }
 
 /// Returns how much memory the pod takes of a GPU that offers `offered_bytes`. A portion is rounded
 /// down, so that ten tenths fit.
+#[inline]
 pub fn gpu_bytes(pod: &PodNeeds, offered_bytes: u64) -> u64 {
     match u64::from(pod.gpu_portion) {
         0 => pod.gpu_memory_bytes,

@@ -15,7 +15,7 @@ use allot_bus_schemas::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Membership, PastRun, Pod, Set, Shape, privileges};
+use super::{Membership, PastRun, Pod, Pods, Set, Shape, privileges};
 use crate::{Amounts, ClusterId, Corrupt, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node};
 
 /// How many interruptions a workload remembers. One more than this within a minute is a failure.
@@ -66,7 +66,7 @@ pub struct Workload {
     pub held_until: Option<Time>,
     /// The pods of the latest attempt, sorted by index. In any stage but `Placed`, they have ended
     /// or are stopping.
-    pub pods: Vec<Pod>,
+    pub pods: Pods,
     /// The last few pods of earlier attempts, oldest first, so that their output can be found.
     pub earlier_pods: Vec<Pod>,
     /// For each pod index, the latest run that started and is no longer in `pods`. That run has the
@@ -189,8 +189,7 @@ impl Workload {
     }
 
     pub fn pod(&self, index: u32) -> Option<&Pod> {
-        let position = self.pods.binary_search_by_key(&index, |pod| pod.index).ok()?;
-        Some(&self.pods[position])
+        Some(&self.pods[self.pods.position_of(index)?])
     }
 
     pub fn run_of(&self, pod: &Pod) -> PodRun {

@@ -170,14 +170,29 @@ impl Call {
     /// Asks in every cluster, or in the one that a `clusterId` filter names. A cluster in which the
     /// caller may not ask is skipped, unless that leaves no answer at all.
     pub async fn ask_everywhere(&self, question: question::Kind) -> Outcome<Vec<ClusterAnswer>> {
+        self.ask_each(self.clusters().await?, |_| question.clone()).await
+    }
+
+    /// Returns every cluster, or the one that a `clusterId` filter names.
+    pub async fn clusters(&self) -> Outcome<Vec<ClusterView>> {
         let mut clusters = self.list_in_account(EntityType::Cluster).await?.clusters;
         if let Some(id) = self.listing.required_value("clusterId") {
             clusters.retain(|cluster| cluster.id.to_string() == id);
         }
+        Ok(clusters)
+    }
+
+    /// Like [`Self::ask_everywhere`], for these clusters. `question` makes each cluster's question,
+    /// given the answers so far.
+    pub async fn ask_each(
+        &self,
+        clusters: Vec<ClusterView>,
+        question: impl Fn(&[ClusterAnswer]) -> question::Kind,
+    ) -> Outcome<Vec<ClusterAnswer>> {
         let mut answers = Vec::new();
         let mut forbidden = None;
         for cluster in clusters {
-            match self.ask(&cluster.name, question.clone()).await {
+            match self.ask(&cluster.name, question(&answers)).await {
                 Ok(answer) => answers.push(ClusterAnswer { cluster, answer }),
                 Err(refusal) if refusal.code() == ErrorCode::Forbidden => forbidden = Some(refusal),
                 Err(refusal) => return Err(refusal),

@@ -52,6 +52,20 @@ pub struct Listing {
     pub descending: bool,
 }
 
+/// What a list's route has fetched.
+pub enum Fetched<T> {
+    /// Every item that might match. These have yet to be filtered, sorted and paged.
+    All(Vec<T>),
+    /// The wanted page, out of `total` items that match.
+    Page { items: Vec<T>, total: usize },
+}
+
+impl<T> From<Vec<T>> for Fetched<T> {
+    fn from(items: Vec<T>) -> Self {
+        Self::All(items)
+    }
+}
+
 /// One condition in `filterBy`, such as `phase==Running`.
 #[derive(Clone)]
 struct Filter {
@@ -148,6 +162,17 @@ impl Listing {
         items
     }
 
+    /// Whether the filters are all `==`, at most one for each of these fields, and nothing is
+    /// searched for.
+    pub fn filters_only_by(&self, fields: &[&str]) -> bool {
+        let is_plain = |filter: &Filter| {
+            fields.contains(&filter.field.as_str())
+                && filter.operator == Operator::Equals
+                && self.required_value(&filter.field).is_some()
+        };
+        self.search.is_empty() && self.filters.iter().all(is_plain)
+    }
+
     /// Sorts the items and makes the reply, which has one page of them under `key`.
     ///
     /// Without a key the reply is a bare array. An array cannot say that there is a further page,
@@ -156,8 +181,12 @@ impl Listing {
         let total = items.len();
         let limit = self.limit.unwrap_or(if key.is_some() { DEFAULT_LIMIT } else { usize::MAX });
         let shown: Vec<_> = self.sorted(items).into_iter().skip(self.offset).take(limit).collect();
-        let Some(key) = key else { return shown.into() };
+        self.reply(key, shown, total)
+    }
 
+    /// Makes the reply from the items of the wanted page, out of `total`.
+    pub fn reply(&self, key: Option<&str>, shown: Vec<Value>, total: usize) -> Value {
+        let Some(key) = key else { return shown.into() };
         let next = self.offset + shown.len();
         let mut page = json!({"displayRecords": shown.len(), "totalRecords": total, key: shown});
         if next < total {

@@ -6,8 +6,8 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use allot_bus_schemas::{
-    Answer, EntityType, ErrorCode, GetReadings, GetUsage, Measure, QueueView, Reading, Readings,
-    Refusal, UsageLevel, UsageView, Word, question,
+    Answer, EntityType, ErrorCode, GetReadings, GetUsage, List, Measure, QueueView, Reading,
+    Readings, Refusal, UsageLevel, UsageView, Word, question,
     readings::{BOUNDS, Timings},
 };
 use axum::{
@@ -123,7 +123,10 @@ async fn scrape(call: Call) -> Outcome<Response> {
     for kind in
         [EntityType::NodePool, EntityType::Node, EntityType::Department, EntityType::Project]
     {
-        let answers = empty_if_forbidden(call.list_everywhere(list_of(kind)).await)?;
+        // A series for every project in every pool would be nearly all zeros, and far too many.
+        let skip_idle_queues = matches!(kind, EntityType::Department | EntityType::Project);
+        let list = List { skip_idle_queues, ..list_of(kind) };
+        let answers = empty_if_forbidden(call.list_everywhere(list).await)?;
         for ClusterAnswer { cluster, answer } in answers {
             Gauges { cluster: &cluster.name, readings: &mut readings }.add_objects(&answer);
         }

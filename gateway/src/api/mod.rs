@@ -27,6 +27,7 @@ mod throttle;
 mod tokens;
 mod usage;
 mod workload_kinds;
+mod workload_pages;
 mod workloads;
 
 use std::sync::Arc;

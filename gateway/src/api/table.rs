@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 
 use super::{
     call::{Call, EXPECTED_VERSION},
-    listing::{self, FILTER_PARAMETERS, PAGING_PARAMETERS},
+    listing::{self, FILTER_PARAMETERS, Fetched, PAGING_PARAMETERS},
 };
 use crate::Gateway;
 
@@ -215,14 +215,14 @@ impl Table {
         route
     }
 
-    /// Adds a list, and its count at `PATH/count`. `fetch` returns all the items, which are then
-    /// filtered, sorted and paged here.
-    pub fn list<T: Reply, F>(
+    /// Adds a list, and its count at `PATH/count`. `fetch` returns a `Vec` of all the items, which
+    /// are then filtered, sorted and paged here, or else a [`Fetched`].
+    pub fn list<T: Reply, Items: Into<Fetched<T>>, F>(
         &mut self,
         list: ListRoute,
         fetch: impl Fn(Call) -> F + Clone + Send + Sync + 'static,
     ) where
-        F: Future<Output = Outcome<Vec<T>>> + Send + 'static,
+        F: Future<Output = Outcome<Items>> + Send + 'static,
     {
         let ListRoute { path, noun, key, parameters } = list;
         let fields: Arc<[String]> = listing::fields_of::<T>().into();
@@ -234,14 +234,26 @@ impl Table {
                 listing.check_fields(&fields)?;
                 let gateway = call.gateway.clone();
                 let _permit = gateway.throttle.wait_for_heavy_permit().await;
-                Outcome::Ok(listing.select(fetch(call).await?))
+                Outcome::Ok(match fetch(call).await?.into() {
+                    Fetched::All(items) => Fetched::All(listing.select(items)),
+                    Fetched::Page { items, total } => Fetched::Page {
+                        items: items.iter().map(|item| json!(item)).collect(),
+                        total,
+                    },
+                })
             }
         };
 
         let fetch_to_count = fetch_matching.clone();
         let count = move |call| {
             let items = fetch_to_count(call);
-            async move { Ok(Count { count: items.await?.len() }) }
+            async move {
+                let count = match items.await? {
+                    Fetched::All(items) => items.len(),
+                    Fetched::Page { total, .. } => total,
+                };
+                Ok(Count { count })
+            }
         };
         self.add(Method::GET, &format!("{path}/count"), &format!("Count {noun}"), count)
             .takes(&FILTER_PARAMETERS)
@@ -251,7 +263,12 @@ impl Table {
         let page = move |call: Call| {
             let listing = call.listing.clone();
             let items = fetch_matching(call);
-            async move { Ok(listing.page(key, items.await?)) }
+            async move {
+                Ok(match items.await? {
+                    Fetched::All(items) => listing.page(key, items),
+                    Fetched::Page { items, total } => listing.reply(key, items, total),
+                })
+            }
         };
         let route = self.add(Method::GET, path, &format!("List {noun}"), page);
         route.takes(&FILTER_PARAMETERS).takes(&PAGING_PARAMETERS).takes(parameters);

@@ -1,8 +1,8 @@
 //! Routes that read workloads of any kind, with their pods and their events.
 
 use allot_bus_schemas::{
-    AuditResult, EntityType, ErrorCode, Framework, History, HistoryEntry, List, Phase,
-    Preemptibility, Word, WorkloadKind, WorkloadView, question, units::format_time,
+    AuditResult, EntityType, Framework, History, HistoryEntry, Phase, Preemptibility, Word,
+    WorkloadKind, WorkloadView, question, units::format_time,
 };
 use allot_compat_runai::spec::command_line;
 use axum::http::Method;
@@ -10,8 +10,10 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{
-    call::{Call, id_text, list_of, not_found},
+    call::{Call, id_text, not_found},
+    listing::Fetched,
     table::{ListRoute, Outcome, Table},
+    workload_pages,
 };
 
 #[derive(Serialize, JsonSchema)]
@@ -141,34 +143,17 @@ pub async fn find_workload(call: &Call, id: u64) -> Outcome<WorkloadView> {
     views.into_iter().find(|view| view.id == id).ok_or_else(not_found)
 }
 
-async fn list(call: Call) -> Outcome<Vec<Workload>> {
-    let mut query = list_of(EntityType::Workload);
-    // Passing this filter on makes the answer smaller.
-    if let Some(word) = call.listing.required_value("phase")
-        && let Ok(phase) = Phase::from_word(word)
-    {
-        query.set_phase(phase);
-    }
-    Ok(fetch(&call, query).await?.into_iter().map(Workload::new).collect())
+async fn list(call: Call) -> Outcome<Fetched<Workload>> {
+    let workloads_of = |views: Vec<WorkloadView>| views.into_iter().map(Workload::new).collect();
+    Ok(match workload_pages::fetch_for_listing(&call).await? {
+        Fetched::All(views) => Fetched::All(workloads_of(views)),
+        Fetched::Page { items, total } => Fetched::Page { items: workloads_of(items), total },
+    })
 }
 
 async fn list_all_pods(call: Call) -> Outcome<Vec<Pod>> {
-    let views = fetch(&call, list_of(EntityType::Workload)).await?;
+    let views = workload_pages::fetch_all(&call).await?;
     Ok(views.iter().flat_map(pods_of).collect())
-}
-
-/// Lists workloads in every cluster, or only in the project that a `projectId` filter names.
-async fn fetch(call: &Call, query: List) -> Outcome<Vec<WorkloadView>> {
-    let Some(project_id) = call.listing.required_value("projectId") else {
-        let answers = call.list_everywhere(query).await?;
-        return Ok(answers.into_iter().flat_map(|cluster| cluster.answer.workloads).collect());
-    };
-    let project = match call.locate_field(EntityType::Project, "filterBy", project_id).await {
-        Ok(project) => project,
-        Err(refusal) if refusal.code() == ErrorCode::NotFound => return Ok(Vec::new()),
-        Err(refusal) => return Err(refusal),
-    };
-    Ok(call.list(&project.cluster, List { project: project.name, ..query }).await?.workloads)
 }
 
 async fn list_pods(call: Call) -> Outcome<Vec<Pod>> {

@@ -22,6 +22,7 @@
 //! Times are milliseconds on a clock that never jumps, counted from any origin.
 
 mod heartbeats;
+mod hollow;
 mod inbound;
 mod reports;
 mod retry;
@@ -35,10 +36,11 @@ use allot_bus_schemas::{
 };
 use fastrand::Rng;
 use heartbeats::Heartbeats;
+pub use hollow::{HOLLOW_EXIT, HollowNode};
 use reports::Reporter;
 use retry::Pause;
 pub(crate) use retry::persist;
-pub use runs::{HOLLOW_EXIT, Runtime};
+pub use runs::Runtime;
 pub use shell::run;
 
 use crate::reconcile::{Reconciler, RunEffect, RunKey};

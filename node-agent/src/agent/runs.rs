@@ -15,7 +15,10 @@ use tokio::{
 };
 use tracing::Span;
 
-use super::Input;
+use super::{
+    Input,
+    hollow::{HOLLOW_EXIT, HollowNode},
+};
 use crate::{
     Node, lock,
     node::Supplies,
@@ -23,24 +26,20 @@ use crate::{
     reconcile::{RunEffect, RunKey},
 };
 
-/// On a hollow (simulated) node, a pod with this command completes at once. There is no such
-/// program.
-pub const HOLLOW_EXIT: &str = "exit";
-
 /// What becomes of the pods that are placed on the node.
 #[derive(Clone)]
 pub enum Runtime {
     /// Pods run on this machine.
     Host(Arc<Node>),
     /// Every pod is reported as running, and nothing is started. This is for load tests.
-    Hollow(Arc<Inventory>),
+    Hollow(Arc<HollowNode>),
 }
 
 impl Runtime {
     pub(super) fn inventory(&self) -> watch::Receiver<Inventory> {
         match self {
             Self::Host(node) => node.inventory(),
-            Self::Hollow(inventory) => watch::channel(Inventory::clone(inventory)).1,
+            Self::Hollow(node) => watch::channel(node.inventory.clone()).1,
         }
     }
 }
@@ -114,7 +113,7 @@ impl Runs {
                     progress,
                 ));
             }
-            Runtime::Hollow(_) => run_hollow(assignment, stop_requested, progress),
+            Runtime::Hollow(node) => run_hollow(node.clone(), assignment, stop_requested, progress),
         }
     }
 
@@ -201,18 +200,21 @@ async fn run_on_host(
 }
 
 fn run_hollow(
+    node: Arc<HollowNode>,
     assignment: Option<Assignment>,
     stop_requested: oneshot::Receiver<()>,
     progress: ProgressSender,
 ) {
     progress.send(Progress::Status { started: true, status: PodStatus::default() });
-    let spec = assignment.and_then(|assignment| assignment.spec);
+    let Assignment { spec, gpus, .. } = assignment.unwrap_or_default();
     if spec.is_some_and(|spec| spec.command == [HOLLOW_EXIT]) {
         progress.send_end(EndCause::Exited, Some(0));
         return;
     }
+    node.add_run(progress.key, gpus.into_iter().map(|gpu| gpu.uuid).collect());
     tokio::spawn(async move {
         stop_requested.await.ok();
+        node.remove_run(progress.key);
         progress.send_end(EndCause::Interrupted, None);
     });
 }

@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use allot_bus_schemas::{
-    GetAssignments, Heartbeat, Inventory, Placements, VERSION,
+    GetAssignments, Heartbeat, Inventory, NodeSample, Placements, VERSION,
     limits::SAMPLE_MS,
     question,
     subjects::{self, Format, Verb},
@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     Agent, Effect, Input,
+    hollow::HollowNode,
     inbound::Inbound,
     retry::{persist, random_seed},
     runs::{Runs, Runtime},
@@ -49,9 +50,7 @@ async fn connect_and_serve(config: ConfigFile, runtime: Runtime) -> anyhow::Resu
     let mut inventory = runtime.inventory();
     let first_inventory = inventory.borrow_and_update().clone();
     let mut agent = Agent::new(first_inventory, runs.adopt_existing(), random_seed());
-    if let Runtime::Host(node) = runtime {
-        spawn_background_tasks(&client, node);
-    }
+    spawn_background_tasks(&client, runtime);
 
     let origin = Instant::now();
     let now_ms = || origin.elapsed().as_millis() as u64;
@@ -139,24 +138,45 @@ fn spawn_request(
     });
 }
 
-fn spawn_background_tasks(client: &Client, node: Arc<Node>) {
-    tokio::spawn(send_samples(client.clone(), node.clone()));
-    tokio::spawn(node.clone().run_upkeep(client.clone()));
-    tokio::spawn(node.monitor());
+fn spawn_background_tasks(client: &Client, runtime: Runtime) {
+    match runtime {
+        Runtime::Host(node) => {
+            tokio::spawn(send_samples(client.clone(), node.clone()));
+            tokio::spawn(node.clone().run_upkeep(client.clone()));
+            tokio::spawn(node.monitor());
+        }
+        Runtime::Hollow(node) if node.sends_samples => {
+            tokio::spawn(send_hollow_samples(client.clone(), node));
+        }
+        Runtime::Hollow(_) => {}
+    }
 }
 
-/// Publishes the node's utilization at intervals. A lost sample only leaves a gap, so none is
-/// retried. None is sent while the connection is down, because it would wait in the client's buffer
-/// and be taken for current when it arrived.
 async fn send_samples(client: Client, node: Arc<Node>) {
-    let subject = subjects::request(client.login(), Verb::Sample, Format::Protobuf);
     let mut baseline = Default::default();
     loop {
         let (sample, next_baseline) = node.sample(baseline).await;
         baseline = next_baseline;
-        if client.is_connected() {
-            client.nats().publish(subject.clone(), sample.encode_to_vec().into()).await.ok();
-        }
+        publish_sample(&client, sample).await;
         sleep(Duration::from_millis(SAMPLE_MS)).await;
+    }
+}
+
+async fn send_hollow_samples(client: Client, node: Arc<HollowNode>) {
+    let mut random = fastrand::Rng::with_seed(random_seed());
+    // Real nodes do not start at the same moment.
+    sleep(Duration::from_millis(random.u64(..SAMPLE_MS))).await;
+    loop {
+        publish_sample(&client, node.sample(&mut random)).await;
+        sleep(Duration::from_millis(SAMPLE_MS)).await;
+    }
+}
+
+/// A lost sample only leaves a gap, so none is retried. None is sent while the connection is down,
+/// because it would wait in the client's buffer and be taken for current when it arrived.
+async fn publish_sample(client: &Client, sample: NodeSample) {
+    if client.is_connected() {
+        let subject = subjects::request(client.login(), Verb::Sample, Format::Protobuf);
+        client.nats().publish(subject, sample.encode_to_vec().into()).await.ok();
     }
 }

@@ -1,17 +1,12 @@
 //! Lists objects, or describes one by its name, now or at any past moment.
 
 use allot_bus::clock::wall_clock;
-use allot_bus_schemas::{
-    Answer, EntityType, List, Phase, Refusal, Sealed, Word, WorkloadName, WorkloadView, moment,
-};
+use allot_bus_schemas::{Answer, EntityType, List, Refusal, Sealed, Word, WorkloadView, moment};
 use allot_domain::{
-    ClusterId, ProjectId, State, WorkloadId,
-    access::{
-        Grants, Holder, Noun, Permission, Place, RoleOf, Verb, check::find_holder, find_scope,
-    },
+    ClusterId, State, WorkloadId,
+    access::{Grants, Holder, Place, RoleOf, check::find_holder, find_scope},
     assets, id_in,
     secrets::{Vault, holders, reveal},
-    workloads::Stage,
 };
 use allot_scheduler::{Engine, Explainer};
 use tokio::task::block_in_place;
@@ -19,6 +14,7 @@ use tokio::task::block_in_place;
 use super::{
     Sources, as_of, missing_then,
     paging::{Cursor, Page, next_page_token},
+    workload_list::WorkloadList,
 };
 use crate::views;
 
@@ -124,13 +120,19 @@ impl Sources {
             return block_in_place(|| self.live.with_engine(read));
         }
         let frozen = self.state_for(present, list.at, page).await?;
-        block_in_place(|| frozen.with_engine(read))
-            .map_err(|refusal| missing_then(refusal, &frozen.state))
+        let outcome = block_in_place(|| frozen.with_engine(read));
+        // The engine is as large as the state, and was needed only for this list's pages.
+        if page.cursor.is_some()
+            && outcome.as_ref().is_ok_and(|(answer, _)| answer.next_page.is_empty())
+        {
+            frozen.drop_engine();
+        }
+        outcome.map_err(|refusal| missing_then(refusal, &frozen.state))
     }
 }
 
 fn check_filters(list: &List) -> Result<(), Refusal> {
-    use EntityType::{AccessKey, AccessRule, Policy, Workload};
+    use EntityType::{AccessKey, AccessRule, Department, Policy, Project, Workload};
     let kind = list.r#type();
     let is_asset = assets::noun_of(kind).is_some();
     let unsupported = if !list.project.is_empty() && kind != Workload {
@@ -143,6 +145,12 @@ fn check_filters(list: &List) -> Result<(), Refusal> {
         "scope"
     } else if list.effective && kind != Policy {
         "effective"
+    } else if !list.named.is_empty() && kind != Workload {
+        "named"
+    } else if list.window.is_some() && kind != Workload {
+        "window"
+    } else if list.skip_idle_queues && !matches!(kind, Project | Department) {
+        "skipIdleQueues"
     } else {
         return Ok(());
     };
@@ -161,7 +169,8 @@ fn answer(
     let kind = list.r#type();
     let mut answer = as_of(&state.head);
     if kind == EntityType::Workload {
-        let next = list_workloads(explainer, grants, cluster, list, &mut page, &mut answer)?;
+        let next =
+            WorkloadList { explainer, grants, cluster, list }.fill(&mut page, &mut answer)?;
         answer.next_page = next.map(Cursor::token).unwrap_or_default();
         return Ok(answer);
     }
@@ -191,8 +200,12 @@ fn answer(
     };
     let objects = views::Objects { explainer, grants, cluster, ids };
     let next = match kind {
-        EntityType::Project => page.fill(&mut answer.projects, objects.projects()),
-        EntityType::Department => page.fill(&mut answer.departments, objects.departments()),
+        EntityType::Project => {
+            page.fill(&mut answer.projects, objects.projects(list.skip_idle_queues))
+        }
+        EntityType::Department => {
+            page.fill(&mut answer.departments, objects.departments(list.skip_idle_queues))
+        }
         EntityType::Node => page.fill(&mut answer.nodes, objects.nodes()),
         EntityType::NodePool => page.fill(&mut answer.node_pools, objects.pools()),
         EntityType::Topology => page.fill(&mut answer.topologies, objects.topologies()),
@@ -252,72 +265,4 @@ fn find(
         EntityType::NodePool => state.find(kind, cluster.0, name),
         _ => grants.find(state, kind, cluster.0, name),
     }
-}
-
-/// Adds a page of workloads to the answer, and returns where the next page starts.
-///
-/// A workload whose pods do not all fit is repeated on the next page with the rest of them.
-fn list_workloads(
-    explainer: &Explainer<'_>,
-    grants: &Grants,
-    cluster: ClusterId,
-    list: &List,
-    page: &mut Page,
-    answer: &mut Answer,
-) -> Result<Option<Cursor>, Refusal> {
-    let state = explainer.state();
-    let start = page.start();
-    let is_describing = !list.name.is_empty();
-    let project = if is_describing || !list.project.is_empty() {
-        let id = grants.find(state, EntityType::Project, cluster.0, &list.project)?;
-        grants.require(Permission(Noun::Workloads, Verb::Read), grants.place(state, id))?;
-        Some(ProjectId(id))
-    } else {
-        None
-    };
-    let ids = if is_describing {
-        let name = WorkloadName { project: list.project.clone(), name: list.name.clone() };
-        let id = state.find_workload(cluster, &name)?.id();
-        id..=id
-    } else {
-        WorkloadId(start.id)..=WorkloadId(u64::MAX)
-    };
-
-    let wanted = state.workloads.range(ids).map(|(_, workload)| workload).filter(|workload| {
-        workload.cluster == cluster
-            && workload.member_of.is_none()
-            && project.is_none_or(|project| workload.project() == project)
-            && (list.subject.is_empty()
-                || workload.creator_name.eq_ignore_ascii_case(&list.subject))
-            && grants.sees_workload(state, workload)
-            && (list.phase() == Phase::Unspecified || workload.phase() == list.phase())
-    });
-    for workload in wanted {
-        let id = workload.id().0;
-        let first_pod = if id == start.id { start.part } else { 0 };
-        let cursor = |part| Some(Cursor { position: state.head.position, id, part });
-        if page.is_full() {
-            return Ok(cursor(0));
-        }
-        let mut view = page.take(views::workload_without_pods(explainer, Some(grants), workload));
-        if is_describing {
-            let first_waiting = state
-                .active_members(workload)
-                .find(|member| member.stage == Stage::Waiting)
-                .unwrap_or(workload);
-            view.place_in_queue = explainer.place_in_queue(first_waiting);
-            view.estimated_start_at = explainer.estimate_start(first_waiting);
-        }
-        let mut pods = (0..).zip(views::pods(state, workload)).skip(first_pod as usize);
-        // One pod always goes in, so that paging advances even if the spec alone fills the page.
-        if let Some((_, pod)) = pods.next() {
-            view.pods.push(page.take(pod));
-        }
-        let next = page.fill(&mut view.pods, pods);
-        answer.workloads.push(view);
-        if let Some(part) = next {
-            return Ok(cursor(part));
-        }
-    }
-    Ok(None)
 }

@@ -26,6 +26,7 @@ mod status;
 mod tunnels;
 mod uploads;
 mod usage;
+mod workload_list;
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},

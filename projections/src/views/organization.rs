@@ -7,7 +7,7 @@ use allot_bus_schemas::{
     units::to_decimal,
 };
 use allot_domain::{
-    ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, access::Noun,
+    Amounts, ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, access::Noun,
     organization::ClusterRules, per_unit,
 };
 
@@ -49,13 +49,16 @@ impl Objects<'_> {
         })
     }
 
-    pub fn departments(&self) -> impl Iterator<Item = (u64, DepartmentView)> {
+    pub fn departments(
+        &self,
+        skips_idle_queues: bool,
+    ) -> impl Iterator<Item = (u64, DepartmentView)> {
         let state = self.state();
         let departments = state
             .departments
             .range(self.range(DepartmentId))
             .filter(|(id, department)| department.cluster_id == self.cluster.0 && self.sees(id.0));
-        departments.map(|(id, department)| {
+        departments.map(move |(id, department)| {
             let projects = state
                 .projects
                 .values()
@@ -67,20 +70,20 @@ impl Objects<'_> {
                 projects: projects.map(|project| project.name.clone()).collect(),
                 quota: by_pool_name(state, &department.quota),
                 scheduling_rules: department.scheduling_rules.clone(),
-                queues: self.queues(id.0),
+                queues: self.queues(id.0, skips_idle_queues),
                 version: state.version_of(id.0),
             };
             (id.0, view)
         })
     }
 
-    pub fn projects(&self) -> impl Iterator<Item = (u64, ProjectView)> {
+    pub fn projects(&self, skips_idle_queues: bool) -> impl Iterator<Item = (u64, ProjectView)> {
         let state = self.state();
         let projects = state
             .projects
             .range(self.range(ProjectId))
             .filter(|(id, project)| project.cluster_id == self.cluster.0 && self.sees(id.0));
-        projects.map(|(id, project)| {
+        projects.map(move |(id, project)| {
             let view = ProjectView {
                 id: id.0,
                 name: project.name.clone(),
@@ -92,7 +95,7 @@ impl Objects<'_> {
                 allow: project.allow.clone(),
                 scheduling_rules: project.scheduling_rules.clone(),
                 uid: allot_bus_schemas::posix::assigned_id(id.0),
-                queues: self.queues(id.0),
+                queues: self.queues(id.0, skips_idle_queues),
                 version: state.version_of(id.0),
             };
             (id.0, view)
@@ -101,10 +104,16 @@ impl Objects<'_> {
 
     /// Returns the queues of the project or department with this id: its quota, fair share and use
     /// in each pool.
-    fn queues(&self, id: u64) -> Vec<QueueView> {
+    fn queues(&self, id: u64, skips_idle: bool) -> Vec<QueueView> {
         let state = self.state();
+        let default_pool = state.default_pool(self.cluster);
         let queue = |pool: &PoolId| {
             let queue = self.explainer.standing(*pool, id)?;
+            let is_idle =
+                queue.terms.quota.gpu() == 0 && queue.held + queue.waiting == Amounts::ZERO;
+            if skips_idle && is_idle && *pool != default_pool {
+                return None;
+            }
             let [gpu, cpu, memory] = RESOURCES.map(|resource| {
                 let number = |amount: u128| to_decimal(amount, per_unit(resource));
                 let unless_unlimited =

@@ -5,17 +5,27 @@
 //! if every victim gets a placement, so no workload loses its capacity, only the progress since its
 //! last checkpoint.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
-use allot_bus_schemas::{Placement, units::GPU};
-use allot_domain::{Amounts, WorkloadId, workloads::Workload};
+use allot_bus_schemas::{Placement, PodNeeds, units::GPU};
+use allot_domain::{
+    Amounts, NodeId, WorkloadId,
+    workloads::{Pod, Workload, is_fraction},
+};
 
-use super::{Mode, Plan, Preemptor, candidate::Candidate, search::Search};
-use crate::{index::Host, placement::Placer};
+use super::{Mode, Plan, Preemptor, candidate::Candidate, policy::Policy, search::Search};
+use crate::{
+    index::{Horizon, Host, Resident},
+    placement::Placer,
+};
 
 /// How many searches are tried. Each leaves alone the victim that the previous search could not
 /// place elsewhere.
 const MAX_ATTEMPTS: usize = 8;
+
+/// A search looks at one node for each pod, and at most this many more. That leaves a few to choose
+/// from in every attempt.
+const MAX_SPARE_NODES: usize = 32;
 
 /// A restart costs a job its progress since the last checkpoint, and few jobs go longer than this
 /// without saving one.
@@ -27,25 +37,83 @@ impl Preemptor<'_> {
         workload.consolidated_at.is_none_or(|last| self.is_due(last + MIN_RESTART_INTERVAL_MS))
     }
 
+    /// The caller must have asked [`might_consolidate`] first.
     pub fn plan_consolidation(&self) -> Option<Plan> {
         let pool = self.placer.pool;
-        // Restarting frees nothing overall, so the pool must have enough free already. The free
-        // part of each GPU is rounded down, by at most a millionth of a GPU.
-        let max_rounding = (pool.capacity.gpu() / u128::from(GPU)) as u64;
-        let free = pool.free + Amounts::new(max_rounding, 0, 0);
-        if !pool.rules.consolidation || self.request.above(&free).is_some() {
-            return None;
-        }
-        let mut immovable = Vec::new();
+        let prospects =
+            self.prospects(&self.nodes_to_consolidate(), |resident| self.might_move(resident))?;
+        let hosts = pool.hosts_of(prospects.nodes.iter().copied());
+        let projects: BTreeSet<_> =
+            hosts.flat_map(|host| &host.residents).map(|resident| resident.project).collect();
+        let projects = projects.iter().filter_map(|id| pool.projects.get(id));
+
+        let mut policy = Policy::among(self, Mode::Consolidation, projects)?;
         for _ in 0..MAX_ATTEMPTS {
-            let mut search = self.best_search(Mode::Consolidation, immovable.clone())?;
+            let mut search = self.best_search(&policy, &prospects)?;
             match search.relocate_victims() {
                 Ok(relocations) => return Some(Plan { relocations, ..search.into_plan() }),
-                Err(workload) => immovable.push(workload),
+                Err(workload) => policy.exempt.push(workload),
             }
         }
         None
     }
+
+    /// Whether the pod is small enough to be restarted, and there might be a place for it.
+    pub(super) fn might_move(&self, resident: &Resident) -> bool {
+        u128::from(resident.gpu_charge) <= self.request.gpu()
+            && self.gaps.is_none_or(|gaps| gaps.might_take(resident))
+    }
+
+    /// Returns the nodes on which moving pods away might free enough for one of the workload's.
+    ///
+    /// A large pool can have many. Only those with the most GPU free are returned then, since they
+    /// need the fewest restarts.
+    fn nodes_to_consolidate(&self) -> BTreeSet<NodeId> {
+        let placer = self.placer;
+        let pool = placer.pool;
+        let smallest_pod = placer.roles().map(|role| whole_gpus_of(role.needs)).min();
+        let hosts: Vec<_> =
+            match self.gaps.and_then(|gaps| gaps.nodes_that_might_yield(smallest_pod?)) {
+                Some(nodes) => pool.hosts_of(nodes).collect(),
+                None => pool.hosts.values().collect(),
+            };
+        self.effort.add_slot_counts(hosts.len());
+
+        let gains_slots = |host: &&Host| {
+            placer.roles().any(|role| {
+                let slots = placer
+                    .slots_after_evicting(host, role.needs, |resident| self.might_move(resident));
+                slots > 0 && slots > placer.slots(host, role.needs, Horizon::Later)
+            })
+        };
+        let mut hosts: Vec<_> = hosts.into_iter().filter(gains_slots).collect();
+        // The best nodes of the whole pool need not be in one domain.
+        if placer.required_depth() == Some(0) {
+            hosts.sort_by_cached_key(|host| Reverse(host.free_gpu(host.free(Horizon::Later))));
+            hosts.truncate(MAX_SPARE_NODES + placer.shape.minimum().len());
+        }
+        hosts.into_iter().map(Host::id).collect()
+    }
+}
+
+/// A quick test, which fails only if consolidation cannot make the workload fit.
+pub fn might_consolidate(placer: Placer<'_>, request: &Amounts) -> bool {
+    let pool = placer.pool;
+    // Restarting frees nothing overall, so the pool must have enough free already. The free part of
+    // each GPU is rounded down, by at most a millionth of a GPU.
+    let max_rounding = pool.capacity.gpu() as u64 / GPU;
+    let free = pool.free + Amounts::new(max_rounding, 0, 0);
+    if !pool.rules.consolidation || request.above(&free).is_some() {
+        return false;
+    }
+    let Some(gaps) = pool.gaps() else { return true };
+    placer
+        .roles()
+        .all(|role| gaps.might_yield(whole_gpus_of(role.needs) * role.count as u64, role.count))
+}
+
+fn whole_gpus_of(pod: &PodNeeds) -> u64 {
+    if is_fraction(pod) { 0 } else { pod.gpu_devices.into() }
 }
 
 impl Search<'_> {
@@ -55,7 +123,12 @@ impl Search<'_> {
         let by_free_gpu = &self.preemptor.placer.pool.by_free_gpu;
         // The added millionth makes up for rounding.
         let max_free_elsewhere = || by_free_gpu.max_free(Some(host.id())) + 1;
+        let has_place = |pod: &&Pod| {
+            let needs = candidate.workload.shape().pod(pod.index);
+            self.preemptor.gaps.is_none_or(|gaps| gaps.might_take_pod(needs))
+        };
         candidate.replica.is_none()
+            && candidate.pods_on_node.iter().all(has_place)
             && candidate
                 .pods_on_node
                 .iter()

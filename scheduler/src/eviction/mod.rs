@@ -14,25 +14,31 @@
 
 mod candidate;
 mod consolidate;
+
 mod node_victims;
 mod plan;
 mod policy;
+mod prospects;
 mod replacement;
 mod reprieve;
 mod search;
 
-use std::cell::Cell;
+use std::{cell::Cell, collections::BTreeSet};
 
-use allot_domain::{Amounts, State, Time, WorkloadId, workloads::Workload};
+use allot_domain::{Amounts, NodeId, State, Time, workloads::Workload};
+pub use consolidate::might_consolidate;
+
 pub use plan::Plan;
 pub use policy::Mode;
 use policy::Policy;
+use prospects::Prospects;
 pub use replacement::needs_capacity_of;
 use search::{Objective, Search};
 
 use crate::{
     earliest,
-    index::{Host, Index},
+    effort::Effort,
+    index::{Gaps, Host, Index},
     placement::Placer,
 };
 
@@ -49,9 +55,11 @@ pub struct Preemptor<'a> {
     pub placer: Placer<'a>,
     /// The least that the workload would count against its quota and limits in this pool.
     pub request: Amounts,
+    pub gaps: Option<Gaps<'a>>,
     pub now: Time,
     /// Receives the time from which work that is protected for now may be evicted.
     pub retry_at: &'a RetryTime,
+    pub effort: &'a Effort,
 }
 
 /// The earliest time at which an attempt that failed might succeed, even if nothing else changes.
@@ -71,21 +79,33 @@ impl RetryTime {
 impl Preemptor<'_> {
     /// Returns the cheapest plan found among those that `mode` allows.
     pub fn plan(&self, mode: Mode) -> Option<Plan> {
-        self.best_search(mode, Vec::new()).map(Search::into_plan)
+        let policy = Policy::new(self, mode)?;
+        // A single pod's search reaches the nodes in order of their victims, and often stops early.
+        if self.placer.is_single_pod() && self.placer.required_depth() == Some(0) {
+            return self.search(&policy, None, &BTreeSet::new()).map(Search::into_plan);
+        }
+        let prospects =
+            self.prospects(&policy.nodes_with_victims(), |resident| policy.might_evict(resident))?;
+        self.best_search(&policy, &prospects).map(Search::into_plan)
     }
 
     /// Searches at the topology level that the workload requires. A gang then moves to the tightest
     /// level at which its evictions are no worse.
-    fn best_search(&self, mode: Mode, exempt: Vec<WorkloadId>) -> Option<Search<'_>> {
-        let policy = Policy::new(self, mode, exempt)?;
+    fn best_search<'s>(
+        &'s self,
+        policy: &Policy<'s>,
+        prospects: &Prospects<'_>,
+    ) -> Option<Search<'s>> {
         let best_at = |depth| {
-            let domains = self.placer.domains_at(depth);
-            let searches = domains.iter().filter_map(|domain| self.search(&policy, Some(domain)));
+            let searches = prospects.domains_at(depth).into_iter().filter_map(|number| {
+                let hosts = self.placer.pool.hosts_in_domain(depth, number);
+                self.search(policy, Some(&hosts), &prospects.nodes)
+            });
             searches.min_by_key(Search::cost)
         };
         let (required_depth, preferred_depth) = self.placer.depths()?.into_inner();
         let widest = match required_depth {
-            0 => self.search(&policy, None)?,
+            0 => self.search(policy, None, &prospects.nodes)?,
             depth => best_at(depth)?,
         };
         if self.is_gang() {
@@ -100,12 +120,17 @@ impl Preemptor<'_> {
         Some(widest)
     }
 
-    /// Searches `among` some nodes, or in the whole pool.
+    /// Searches `among` some nodes, or in the whole pool. `promising` is as for [`Search::run`].
     ///
     /// A gang's first pods can use up all that may be reclaimed from a queue, where other victims
     /// would have sufficed for the whole gang. So a gang's search is retried: first for the fewest
     /// GPUs, and then each time without the first victim of the search that failed.
-    fn search<'s>(&'s self, policy: &Policy<'s>, among: Option<&[&'s Host]>) -> Option<Search<'s>> {
+    fn search<'s>(
+        &'s self,
+        policy: &Policy<'s>,
+        among: Option<&[&'s Host]>,
+        promising: &BTreeSet<NodeId>,
+    ) -> Option<Search<'s>> {
         let mut policy = policy.clone();
         let mut objective = match policy.mode {
             Mode::Consolidation => Objective::FewestGpus,
@@ -114,7 +139,7 @@ impl Preemptor<'_> {
         let retries = if self.is_gang() { MAX_GANG_RETRIES } else { 0 };
         for _ in 0..=retries {
             let mut search = Search::new(self, policy.clone(), objective);
-            if search.run(among).is_some() {
+            if search.run(among, promising).is_some() {
                 return Some(search);
             }
             let first_victim = search.victims.first()?.candidate.workload.id();
@@ -131,6 +156,12 @@ impl Preemptor<'_> {
 
     fn is_gang(&self) -> bool {
         self.placer.shape.minimum().len() > 1
+    }
+
+    fn reserved_nodes(&self) -> impl Iterator<Item = NodeId> {
+        let reservation = self.workload().and_then(|workload| workload.reservation.as_ref());
+        let ids = reservation.map_or(&[][..], |reservation| &reservation.node_ids);
+        ids.iter().copied().map(NodeId)
     }
 
     fn workload(&self) -> Option<&Workload> {

@@ -36,12 +36,16 @@ impl<'a> Search<'a> {
     /// Returns `None` if the node does not admit the pod, or too little may be evicted from it.
     pub(super) fn victims_on(&self, host: &Host, pod: &PodNeeds) -> Option<NodeVictims<'a>> {
         let placer = &self.preemptor.placer;
-        if !placer.admits(host, pod, self.overlay.horizon) {
+        let effort = self.preemptor.effort;
+        effort.add_slot_counts(1);
+        if placer.slots_after_evicting(host, pod, |resident| self.policy.might_evict(resident)) == 0
+        {
             return None;
         }
         if placer.fits(host, self.overlay.free(host), pod) {
             return Some(NodeVictims::default());
         }
+        effort.add_victim_choice();
         let candidates = self.candidates_on(host);
         if !placer.fits(host, &self.free_without(host, &candidates), pod) {
             return None;
@@ -76,6 +80,7 @@ impl<'a> Search<'a> {
         last: Option<&'c Candidate<'a>>,
     ) -> Option<Vec<&'c Candidate<'a>>> {
         let placer = &self.preemptor.placer;
+        self.preemptor.effort.add_project();
         let mut chosen: Vec<&Candidate<'a>> = Vec::new();
         let mut released = self.released.clone();
         let mut free = self.free_without(host, last);

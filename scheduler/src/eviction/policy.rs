@@ -11,13 +11,17 @@
 //! Every answer takes into account what the victims so far have [`Released`]. A victim's [`Tier`]
 //! can therefore rise as the search goes on, or the victim can become protected.
 
-use std::{cmp::Reverse, collections::BTreeMap, rc::Rc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use allot_bus_schemas::{EvictionRule, Excess, Resource};
-use allot_domain::{Amounts, ProjectId, RESOURCES, Time, UNLIMITED, WorkloadId};
+use allot_domain::{Amounts, NodeId, ProjectId, RESOURCES, Time, UNLIMITED, WorkloadId};
 
 use super::{Preemptor, candidate::Candidate};
-use crate::index::{Cap, Queue, Queues, Update, VictimKey, VictimScope};
+use crate::index::{Cap, Queue, Queues, Reach, Resident, Update, VictimKey, VictimScope};
 
 /// Which kinds of eviction a search may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,18 +160,41 @@ pub struct Policy<'a> {
 
 impl<'a> Policy<'a> {
     /// Returns `None` if nothing at all could be evicted.
-    pub fn new(preemptor: &'a Preemptor<'a>, mode: Mode, exempt: Vec<WorkloadId>) -> Option<Self> {
+    pub fn new(preemptor: &'a Preemptor<'a>, mode: Mode) -> Option<Self> {
+        let pool = preemptor.placer.pool;
+        let queues = pool.queues(preemptor.placer.project)?;
+        if mode != Mode::ReclaimAndPriority {
+            return Self::among(preemptor, mode, []);
+        }
+        match Reach::of(queues, &preemptor.request) {
+            Reach::Project | Reach::ProjectUnderDepartmentLimit => {
+                Self::among(preemptor, mode, [queues.project])
+            }
+            Reach::Department => {
+                let siblings = queues.department.projects.iter();
+                Self::among(preemptor, mode, siblings.filter_map(|id| pool.projects.get(id)))
+            }
+            Reach::Pool => Self::among(preemptor, mode, pool.projects.values()),
+        }
+    }
+
+    /// Like [`Self::new`], if only these projects might lose work, backfill aside.
+    pub fn among(
+        preemptor: &'a Preemptor<'a>,
+        mode: Mode,
+        projects: impl IntoIterator<Item = &'a Queue>,
+    ) -> Option<Self> {
         let queues = preemptor.placer.pool.queues(preemptor.placer.project)?;
         let mut policy = Self {
             preemptor,
             mode,
-            exempt,
+            exempt: Vec::new(),
             queues,
             is_entitled: queues.project.is_entitled_to(&preemptor.request),
             victim_projects: Rc::default(),
             project_order: Rc::default(),
         };
-        let projects = policy.find_victim_projects();
+        let projects = policy.find_victim_projects(projects);
         if projects.is_empty() && !policy.may_evict_backfill() {
             return None;
         }
@@ -177,32 +204,59 @@ impl<'a> Policy<'a> {
         Some(policy)
     }
 
+    /// A quick test, which holds for every pod that may be evicted and for some that may not.
+    pub fn might_evict(&self, resident: &Resident) -> bool {
+        let preemptor = self.preemptor;
+        let placer = &preemptor.placer;
+        let is_within_reach = if self.mode == Mode::Consolidation {
+            preemptor.might_move(resident)
+        } else if resident.backfill_for == Some(placer.workload) {
+            true
+        } else if resident.project == placer.project && resident.priority >= placer.shape.0.priority
+        {
+            false
+        } else {
+            self.project_order.contains_key(&resident.project.0)
+        };
+        is_within_reach
+            && (self.mode == Mode::BackfillOfAnyAge
+                || preemptor.has_had_min_runtime(resident.placed_at))
+    }
+
+    /// Returns the nodes on which something might be evicted.
+    pub fn nodes_with_victims(&self) -> BTreeSet<NodeId> {
+        // If several projects can lose work, each may free only a part of what a pod needs.
+        let has_one_project = self.victim_projects.len() == 1;
+        let min_gpu = if has_one_project { self.preemptor.placer.smallest_pod_gpu() } else { 0 };
+        let projects = self.victim_projects.iter();
+        let nodes = projects
+            .flat_map(|project| project.queue.victim_nodes.that_would_free(min_gpu, u32::MAX));
+        nodes.chain(self.preemptor.reserved_nodes()).collect()
+    }
+
     /// Lists the projects that can lose work: by tier, and then the furthest above its share first.
-    fn find_victim_projects(&self) -> Vec<VictimProject<'a>> {
+    fn find_victim_projects(
+        &self,
+        among: impl IntoIterator<Item = &'a Queue>,
+    ) -> Vec<VictimProject<'a>> {
         let pool = self.preemptor.placer.pool;
         let nothing_released = Released::default();
         let mut projects = Vec::new();
-        let mut consider = |queue: &'a Queue| {
-            if self.victims_in(queue).next().is_some()
-                && let Some(tier) = self.lowest_tier_in(queue, &nothing_released)
+        for queue in among {
+            self.preemptor.effort.add_project();
+            if let Some(tier) = self.lowest_tier_in(queue, &nothing_released)
+                && self.victims_in(queue).next().is_some()
             {
                 projects.push(VictimProject { tier, queue });
             }
-        };
-        if self.is_entitled && self.mode != Mode::Backfill {
-            for queue in pool.projects.values().filter(|queue| !self.is_preemptors_project(queue)) {
-                consider(queue);
-            }
         }
-        consider(self.queues.project);
-
         projects.sort_by_cached_key(|VictimProject { tier, queue }| {
             let project_share = queue.dominant_share();
             let compared_share = match pool.departments.get(&queue.department) {
                 Some(other) if other.id != self.queues.department.id => other.dominant_share(),
                 _ => project_share,
             };
-            (*tier, Reverse((compared_share, project_share)))
+            (*tier, Reverse((compared_share, project_share)), self.is_preemptors_project(queue))
         });
         projects
     }

@@ -141,14 +141,18 @@ impl<'a> Search<'a> {
 
     /// Runs the search. Returns `None` if it fails or needs no victim. After a failure,
     /// `self.victims` still has the victims chosen so far.
-    pub fn run(&mut self, among: Option<&[&'a Host]>) -> Option<()> {
+    ///
+    /// `promising` has the nodes on which evicting might help. It is not used by a search of the
+    /// whole pool for the most expendable work, which finds them as it goes.
+    pub fn run(&mut self, among: Option<&[&'a Host]>, promising: &BTreeSet<NodeId>) -> Option<()> {
+        self.preemptor.effort.add_victim_choice();
         let placer = self.preemptor.placer;
         for mut batch in placer.batches(&placer.min_pods()) {
             let placed = placer.place_greedily(&mut self.overlay, batch.needs, &batch.pods, among);
             batch.pods.drain(..placed.len());
             self.placed.extend(placed);
             if !batch.pods.is_empty() {
-                self.place_by_evicting(&batch, among)?;
+                self.place_by_evicting(&batch, among, promising)?;
             }
         }
         self.evict_until_within_limits()?;
@@ -160,18 +164,24 @@ impl<'a> Search<'a> {
     }
 
     /// Places each pod of the batch on the node whose victims cost least at that moment.
-    fn place_by_evicting(&mut self, batch: &Batch<'a>, among: Option<&[&'a Host]>) -> Option<()> {
+    fn place_by_evicting(
+        &mut self,
+        batch: &Batch<'a>,
+        among: Option<&[&'a Host]>,
+        promising: &BTreeSet<NodeId>,
+    ) -> Option<()> {
         let placer = self.preemptor.placer;
         let allowed: Option<BTreeSet<NodeId>> =
             among.map(|hosts| hosts.iter().map(|host| host.id()).collect());
         let adds_nodes_lazily = allowed.is_none() && self.objective == Objective::MostExpendable;
         let first_nodes: BTreeSet<NodeId> = match &allowed {
-            Some(allowed) => allowed.clone(),
+            Some(allowed) => allowed.iter().copied().filter(|id| promising.contains(id)).collect(),
             // `victims_in_order` omits the pods that backfill the preemptor's reserved nodes, so
             // those nodes are added at once.
-            None if adds_nodes_lazily => self.reserved_nodes().collect(),
-            None => placer.pool.hosts.keys().copied().collect(),
+            None if adds_nodes_lazily => self.preemptor.reserved_nodes().collect(),
+            None => promising.clone(),
         };
+        self.preemptor.effort.add_slot_counts(first_nodes.len());
         let mut victims = self.policy.victims_in_order();
         let mut frontier = Frontier {
             heap: first_nodes.iter().map(|id| Reverse((Cost::default(), *id))).collect(),
@@ -243,6 +253,7 @@ impl<'a> Search<'a> {
                 return;
             }
             frontier.next_victim = frontier.later_victims.next();
+            self.preemptor.effort.add_project();
 
             let Reverse(workload) = rank.key.workload;
             let Some(allocation) = self.preemptor.index.allocation_of(workload) else { continue };
@@ -255,13 +266,6 @@ impl<'a> Search<'a> {
                 }
             }
         }
-    }
-
-    fn reserved_nodes(&self) -> impl Iterator<Item = NodeId> {
-        let workload = self.preemptor.workload();
-        let reservation = workload.and_then(|workload| workload.reservation.as_ref());
-        let ids = reservation.map_or(&[][..], |reservation| &reservation.node_ids);
-        ids.iter().copied().map(NodeId)
     }
 
     /// Evicts more work from the preemptor's project or department, for as long as either would

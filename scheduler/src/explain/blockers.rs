@@ -44,7 +44,7 @@ impl Explainer<'_> {
         };
         // The overlay shows what the workload would take of each of these nodes.
         let mut overlay = Overlay::new(Horizon::Empty);
-        placer.first_fit(&mut overlay, &hosts);
+        placer.first_fit(&mut overlay, || hosts.iter().copied());
 
         let mut blocked_count = 0;
         for host in hosts {

@@ -20,11 +20,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use allot_bus_schemas::PodNeeds;
 use allot_domain::{
     Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, WorkloadId, list_first_names,
     organization::Terms, workloads::Workload,
 };
 use message::Explanation;
+use no_capacity::UnusableNodes;
 
 use crate::index::{Cap, Group, GroupId, Index};
 
@@ -36,6 +38,8 @@ pub struct Explainer<'a> {
     /// Workloads with identical requests form a group and wait for the same reason, so caching it
     /// keeps a long list quick.
     explanations: RefCell<BTreeMap<GroupId, Explanation>>,
+    /// These counts take a look at every node, and are cached by pool and by a pod's constraints.
+    unusable_nodes: RefCell<BTreeMap<(PoolId, PodNeeds), UnusableNodes>>,
     /// Each project's workloads that hold capacity. This is built when it is first needed.
     allocated: OnceCell<BTreeMap<ProjectId, Vec<WorkloadId>>>,
 }
@@ -58,7 +62,14 @@ pub struct QueueFigures {
 
 impl<'a> Explainer<'a> {
     pub(crate) fn new(state: &'a State, index: &'a Index, now: Time) -> Self {
-        Self { state, index, now, explanations: RefCell::default(), allocated: OnceCell::new() }
+        Self {
+            state,
+            index,
+            now,
+            explanations: RefCell::default(),
+            unusable_nodes: RefCell::default(),
+            allocated: OnceCell::new(),
+        }
     }
 
     pub fn state(&self) -> &'a State {

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_bus_schemas::{Needs, PodPlacement, Resource};
+use allot_bus_schemas::{Needs, PodNeeds, PodPlacement, Resource};
 use allot_domain::{Amounts, WorkloadId, format_amount, workloads::Shape};
 
 use super::{
@@ -19,6 +19,14 @@ use crate::{
     index::{Horizon, Host, Pool, Queue, Queues},
     placement::{Overlay, Placer, nodes_of},
 };
+
+/// How many of a pool's nodes a pod cannot use, for each reason.
+#[derive(Clone, Copy, Default)]
+pub(super) struct UnusableNodes {
+    unschedulable: usize,
+    ruled_out: usize,
+    reserved: usize,
+}
 
 impl Explainer<'_> {
     pub(super) fn explain_no_capacity(&self, placer: Placer<'_>, request: &Amounts) -> Explanation {
@@ -54,7 +62,7 @@ impl Explainer<'_> {
 
         let mut message = Message::from(self.describe_shortage(placer, request));
         let has_one_kind_of_pod = placer.shape.counts(1).count() == 1;
-        if has_one_kind_of_pod && !fits_schedulable_nodes_if_empty(placer) {
+        if has_one_kind_of_pod && !placer.fits_empty_nodes(|host| host.is_schedulable) {
             let unschedulable = pool.hosts.values().filter(|host| {
                 !host.is_schedulable && placer.fits_empty_node(host, placer.shape.pod(0))
             });
@@ -111,20 +119,43 @@ impl Explainer<'_> {
             text += &format!(", at most {max_free} on one node");
         }
 
-        let mut count_nodes = |description: &str, test: &dyn Fn(&Host) -> bool| {
-            let count = pool.hosts.values().filter(|host| test(host)).count();
+        let counts = self.count_unusable_nodes(placer);
+        let mut mention = |count: usize, description: &str| {
             if count > 0 {
                 text += &format!(" ({count} of {} nodes {description})", pool.hosts.len());
             }
         };
-        count_nodes("down, cordoned, unfit or changing pool", &|host| !host.is_schedulable);
-        count_nodes("ruled out by its constraints", &|host| {
-            host.is_schedulable && !meets_constraints(placer, host)
-        });
+        mention(counts.unschedulable, "down, cordoned, unfit or changing pool");
+        mention(counts.ruled_out, "ruled out by its constraints");
         if !placer.shape.0.preemptible {
-            count_nodes("reserved", &|host| host.reserved_by.is_some());
+            mention(counts.reserved, "reserved");
         }
         text
+    }
+
+    /// The counts are the same for all pods with the same constraints, whatever their size.
+    fn count_unusable_nodes(&self, placer: Placer<'_>) -> UnusableNodes {
+        let constraints = PodNeeds {
+            gpu_devices: 0,
+            gpu_portion: 0,
+            gpu_memory_bytes: 0,
+            cpu_millicores: 0,
+            memory_bytes: 0,
+            ..placer.shape.pod(0).clone()
+        };
+        let mut cache = self.unusable_nodes.borrow_mut();
+        *cache.entry((placer.pool.id, constraints)).or_insert_with_key(|(_, constraints)| {
+            let mut counts = UnusableNodes::default();
+            for host in placer.pool.hosts.values() {
+                if !host.is_schedulable {
+                    counts.unschedulable += 1;
+                } else if host.node.mismatch(constraints).is_some() {
+                    counts.ruled_out += 1;
+                }
+                counts.reserved += usize::from(host.reserved_by.is_some());
+            }
+            counts
+        })
     }
 
     /// Names the reserved nodes that these pods would backfill, and the workloads that have
@@ -155,16 +186,6 @@ impl Explainer<'_> {
 fn try_placing(placer: Placer<'_>, needs: &Needs, horizon: Horizon) -> Option<Vec<PodPlacement>> {
     let placer = Placer::new(placer.pool, Shape(needs), placer.project, placer.workload);
     placer.place(&mut Overlay::new(horizon), &placer.min_pods(), None)
-}
-
-fn meets_constraints(placer: Placer<'_>, host: &Host) -> bool {
-    host.node.mismatch(placer.shape.pod(0)).is_none()
-}
-
-fn fits_schedulable_nodes_if_empty(placer: Placer<'_>) -> bool {
-    let is_usable = |host: &&Host| host.is_schedulable && meets_constraints(placer, host);
-    let hosts: Vec<_> = placer.pool.hosts.values().filter(is_usable).collect();
-    placer.place(&mut Overlay::new(Horizon::Empty), &placer.min_pods(), Some(&hosts)).is_some()
 }
 
 /// Returns the resource to give figures in when no other one stands out.

@@ -1,6 +1,6 @@
 //! The free capacity of one node.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 /// Some of a node's GPUs, as indexes into [`Host::devices`](super::Host::devices). An index differs
 /// from the GPU's number when one of the node's GPUs is withheld, that is, out of service.
@@ -27,6 +27,27 @@ impl Capacity {
             cpu_millicores: self.cpu_millicores.min(other.cpu_millicores),
             memory_bytes: self.memory_bytes.min(other.memory_bytes),
             extended: self.extended.iter().zip(&other.extended).map(smaller).collect(),
+        }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.cpu_millicores = self.cpu_millicores.saturating_add(other.cpu_millicores);
+        self.memory_bytes = self.memory_bytes.saturating_add(other.memory_bytes);
+        for (amount, more) in self.gpu_bytes.iter_mut().zip(&other.gpu_bytes) {
+            *amount = amount.saturating_add(*more);
+        }
+        for (amount, more) in self.extended.iter_mut().zip(&other.extended) {
+            *amount = amount.saturating_add(*more);
+        }
+    }
+
+    /// Returns a capacity with the same devices and resources, and none of any.
+    pub fn emptied(&self) -> Self {
+        Self {
+            gpu_bytes: smallvec![0; self.gpu_bytes.len()],
+            cpu_millicores: 0,
+            memory_bytes: 0,
+            extended: smallvec![0; self.extended.len()],
         }
     }
 

@@ -6,16 +6,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     sync::Arc,
 };
 
-use allot_bus_schemas::Needs;
+use allot_bus_schemas::{Needs, Reservation};
 use allot_domain::{
-    Amounts, PoolId, ProjectId, Time, WorkloadId,
+    Amounts, NodeId, PoolId, ProjectId, Time, WorkloadId,
     workloads::{Shape, Workload},
 };
 
-use super::{CapViolation, Pool, Update};
+use super::{CapViolation, Failures, Pool, Update};
 use crate::placement::Placer;
 
 pub type GroupId = u64;
@@ -24,7 +25,23 @@ pub type GroupId = u64;
 pub struct Groups {
     pub by_id: BTreeMap<GroupId, Group>,
     ids: BTreeMap<ProjectId, BTreeMap<Arc<Needs>, GroupId>>,
+    by_alertness: BTreeSet<(Alertness, GroupId)>,
+    /// The groups that may have a search for victims to repeat after any change.
+    pub searchers: BTreeSet<GroupId>,
+    /// The groups that the next round must look at in any case, because it is not known yet
+    /// what they are waiting for.
+    pub unsettled: Vec<GroupId>,
     last_id: GroupId,
+}
+
+/// Says which changes outside its project could help a group. Lower values mean more
+/// changes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Alertness {
+    Always,
+    /// It waits for a node to gain capacity, and then to have this many millionths of a GPU free.
+    ToFreeGpu(u64),
+    Never,
 }
 
 #[derive(Clone)]
@@ -39,10 +56,15 @@ pub struct Group {
     pub ready: BTreeSet<WorkloadId>,
     /// The same members, in order of when they began to wait.
     pub ready_by_wait: BTreeSet<(Time, WorkloadId)>,
+    /// The nodes that one of the members has reserved. A project has at most one reservation.
+    pub reservation: Option<Arc<Reservation>>,
+    pub alertness: Alertness,
+    /// Whether it is in [`Groups::searchers`].
+    pub is_searcher: bool,
 }
 
 /// What is known about running a group's workloads in one of its pools.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct PoolChoice {
     pub pool: PoolId,
     /// The least that one workload would be charged for its minimum of pods.
@@ -50,12 +72,7 @@ pub struct PoolChoice {
     /// What one workload would be charged at its maximum of replicas.
     demand: Amounts,
     pub barrier: Option<Barrier>,
-    /// The pool's `capacity_version` when placement last failed.
-    pub placement_failed_at: Option<u64>,
-    /// The pool's `preemption_version` when the search for victims last failed.
-    pub preemption_failed_at: Option<u64>,
-    /// The pool's `capacity_version` when the search for nodes to reserve last failed.
-    pub reservation_failed_at: Option<u64>,
+    pub failures: Failures,
 }
 
 /// Why a workload cannot run in a pool however long it waits, until the configuration changes.
@@ -68,37 +85,57 @@ pub enum Barrier {
 }
 
 impl PoolChoice {
-    fn new(pool: &Pool, shape: Shape<'_>, project: ProjectId) -> Self {
-        let min_charge = Placer::new(pool, shape, project, WorkloadId::default()).min_charge();
+    fn new(placer: Placer<'_>) -> Self {
+        let Placer { pool, shape, .. } = placer;
+        let min_charge = placer.min_charge();
         let estimate = pool.estimate(shape, shape.0.min_replicas);
         let request = min_charge.unwrap_or(estimate);
-        let barrier = match min_charge {
-            None => Some(Barrier::NeverFits),
-            Some(_) => pool
-                .caps(project, shape)
-                .find_map(|usage| usage.without(usage.held).violation(&request))
-                .map(Barrier::ExceedsCap),
-        };
         Self {
             pool: pool.id,
             request,
             demand: request + pool.estimate(shape, shape.0.max_replicas) - estimate,
-            barrier,
-            placement_failed_at: None,
-            preemption_failed_at: None,
-            reservation_failed_at: None,
+            barrier: match min_charge {
+                Some(_) => cap_barrier(placer, &request),
+                None => Some(Barrier::NeverFits),
+            },
+            failures: Failures::default(),
         }
     }
 
-    /// Whether the pool has gained capacity since placement last failed.
-    pub fn is_placement_worth_trying(&self, pool: &Pool) -> bool {
-        self.placement_failed_at != Some(pool.capacity_version)
+    /// `machines` are the nodes that have been added, removed or changed.
+    fn reevaluate(&mut self, placer: Placer<'_>, machines: &BTreeSet<NodeId>) {
+        let pool = placer.pool;
+        if self.barrier == Some(Barrier::NeverFits) {
+            // Looking at the whole pool again is worth it only if one of these nodes could help.
+            let could_help = pool
+                .hosts_of(machines.iter().copied())
+                .any(|host| placer.roles().any(|role| placer.fits_empty_node(host, role.needs)));
+            if could_help {
+                *self = Self::new(placer);
+            } else {
+                self.request = pool.estimate(placer.shape, placer.shape.0.min_replicas);
+            }
+        } else if machines.is_empty() {
+            self.barrier = cap_barrier(placer, &self.request);
+        } else {
+            // The changed nodes are in the pool's journal of gains, so the failures stay usable.
+            *self = Self { failures: mem::take(&mut self.failures), ..Self::new(placer) };
+        }
+        // Nothing keeps the failures up to date while there is a barrier.
+        if self.barrier.is_some() {
+            self.failures = Failures::default();
+        }
     }
 
-    /// Whether the pool has changed since the search for victims last failed.
-    pub fn is_preemption_worth_trying(&self, pool: &Pool) -> bool {
-        self.preemption_failed_at != Some(pool.preemption_version)
+    /// Returns what one of the group's workloads adds to its queues' demand in this pool.
+    fn counted_demand(&self) -> Amounts {
+        if self.barrier.is_none() { self.demand } else { Amounts::ZERO }
     }
+}
+
+fn cap_barrier(placer: Placer<'_>, request: &Amounts) -> Option<Barrier> {
+    let mut caps = placer.pool.caps(placer.project, placer.shape);
+    caps.find_map(|usage| usage.without(usage.held).violation(request)).map(Barrier::ExceedsCap)
 }
 
 impl Group {
@@ -119,19 +156,52 @@ impl Group {
         self.feasible_choices().find(|choice| choice.pool == pool)
     }
 
-    fn evaluate_pools(&mut self, pools: &BTreeMap<PoolId, Pool>) {
+    /// Returns each feasible choice, with a placer and the group's reservation. The placer may use
+    /// every node that any of the members may, so what is proved with it holds for them all.
+    pub fn feasible_choices_mut<'a>(
+        &'a mut self,
+        pools: &'a BTreeMap<PoolId, Pool>,
+    ) -> impl Iterator<Item = (Placer<'a>, &'a mut PoolChoice, Option<&'a Reservation>)> {
+        let reservation = self.reservation.as_deref();
+        let owner = WorkloadId(reservation.map_or(0, |reservation| reservation.workload_id));
         let shape = Shape(&self.needs);
-        let pools = shape.pools().filter_map(|id| pools.get(&id));
-        self.choices = pools.map(|pool| PoolChoice::new(pool, shape, self.project)).collect();
+        let project = self.project;
+        self.choices.iter_mut().filter(|choice| choice.barrier.is_none()).filter_map(
+            move |choice| {
+                let placer = Placer::new(pools.get(&choice.pool)?, shape, project, owner);
+                Some((placer, choice, reservation))
+            },
+        )
     }
 
-    /// Counts this many members as demand in every pool where they could run.
-    fn update_demand(&self, update: Update, member_count: u64, pools: &mut BTreeMap<PoolId, Pool>) {
+    fn evaluate_pools(&mut self, pools: &BTreeMap<PoolId, Pool>) {
+        let pools = self.shape().pools().filter_map(|id| pools.get(&id));
+        let placers = pools.map(|pool| self.placer(pool, WorkloadId::default()));
+        self.choices = placers.map(PoolChoice::new).collect();
+    }
+
+    fn reevaluate(&mut self, pools: &mut BTreeMap<PoolId, Pool>, machines: &BTreeSet<NodeId>) {
+        for choice in &mut self.choices {
+            let Some(pool) = pools.get_mut(&choice.pool) else { continue };
+            let before = choice.counted_demand().times(self.member_count);
+            let placer = Placer::new(pool, Shape(&self.needs), self.project, WorkloadId::default());
+            choice.reevaluate(placer, machines);
+            let after = choice.counted_demand().times(self.member_count);
+            if after != before {
+                pool.update_queues(self.project, |queue| {
+                    queue.waiting = queue.waiting - before + after;
+                });
+            }
+        }
+    }
+
+    /// Counts one member as demand in every pool where it could run.
+    fn update_demand(&self, update: Update, pools: &mut BTreeMap<PoolId, Pool>) {
         for choice in self.feasible_choices() {
-            let demand = choice.demand.times(member_count);
             if let Some(pool) = pools.get_mut(&choice.pool) {
-                pool.update_queues(self.project, |queue| update.apply(&mut queue.waiting, demand));
-                pool.shares_are_stale = true;
+                pool.update_queues(self.project, |queue| {
+                    update.apply(&mut queue.waiting, choice.demand);
+                });
             }
         }
     }
@@ -159,20 +229,31 @@ impl Groups {
                 member_count: 0,
                 ready: BTreeSet::new(),
                 ready_by_wait: BTreeSet::new(),
+                reservation: None,
+                alertness: Alertness::Always,
+                is_searcher: false,
             };
             group.evaluate_pools(pools);
             group
         });
 
         group.member_count += 1;
-        group.update_demand(Update::Add, 1, pools);
+        group.update_demand(Update::Add, pools);
         if !workload.has_live_pods() {
             group.ready.insert(workload.id());
             group.ready_by_wait.insert((workload.waiting_since, workload.id()));
-            // The cached failure may be due to members that were not allowed to preempt yet.
+        }
+        // The owner of a reservation may use nodes and evict work that the other members may not.
+        if workload.reservation.is_some() {
+            group.reservation.clone_from(&workload.reservation);
             for choice in &mut group.choices {
-                choice.preemption_failed_at = None;
+                choice.failures = Failures::default();
             }
+        }
+        // A new group starts out alert, and so does one whose proofs may not cover this member.
+        if group.ready.len() <= 1 || workload.reservation.is_some() {
+            self.by_alertness.remove(&(mem::replace(&mut group.alertness, Alertness::Always), id));
+            self.by_alertness.insert((Alertness::Always, id));
         }
         id
     }
@@ -186,29 +267,69 @@ impl Groups {
     ) {
         let Some(group) = self.by_id.get_mut(&id) else { return };
         group.member_count -= 1;
-        group.update_demand(Update::Remove, 1, pools);
+        group.update_demand(Update::Remove, pools);
+        // The next search may be for the reservation's owner, which may evict more.
+        if group.reservation.is_some() {
+            for choice in &mut group.choices {
+                choice.failures.eviction = None;
+            }
+        }
+        group.reservation.take_if(|reservation| reservation.workload_id == workload.0);
         group.ready.remove(&workload);
         group.ready_by_wait.remove(&(waiting_since, workload));
         if group.member_count == 0 {
             if let Some(ids_in_project) = self.ids.get_mut(&group.project) {
                 ids_in_project.remove(&group.needs);
             }
+            self.by_alertness.remove(&(group.alertness, id));
+            self.searchers.remove(&id);
             self.by_id.remove(&id);
         }
     }
 
     /// Recomputes every group's requests and barriers, after nodes or queues were reconfigured.
-    pub(super) fn reevaluate(&mut self, pools: &mut BTreeMap<PoolId, Pool>) {
+    /// `machines` are the nodes that have been added, removed or changed.
+    pub(super) fn reevaluate(
+        &mut self,
+        pools: &mut BTreeMap<PoolId, Pool>,
+        machines: &BTreeSet<NodeId>,
+    ) {
         self.ids.retain(|_, ids_in_project| !ids_in_project.is_empty());
         for group in self.by_id.values_mut() {
-            group.update_demand(Update::Remove, group.member_count, pools);
-            group.evaluate_pools(pools);
-            group.update_demand(Update::Add, group.member_count, pools);
+            group.reevaluate(pools, machines);
         }
     }
 
+    /// Returns the groups that have this alertness or a lower one.
+    pub fn alert_up_to(&self, alertness: Alertness) -> impl Iterator<Item = GroupId> {
+        self.by_alertness.range(..=(alertness, GroupId::MAX)).map(|(_, id)| *id)
+    }
+
+    pub fn set_alertness(&mut self, id: GroupId, alertness: Alertness) {
+        if let Some(group) = self.by_id.get_mut(&id) {
+            self.by_alertness.remove(&(mem::replace(&mut group.alertness, alertness), id));
+            self.by_alertness.insert((alertness, id));
+        }
+    }
+
+    pub fn set_searcher(&mut self, id: GroupId, is_searcher: bool) {
+        if let Some(group) = self.by_id.get_mut(&id) {
+            group.is_searcher = is_searcher;
+            let update = if is_searcher { Update::Add } else { Update::Remove };
+            update.apply_to_set(&mut self.searchers, id);
+        }
+    }
+
+    pub fn failures_mut(&mut self, group: GroupId, pool: PoolId) -> Option<&mut Failures> {
+        let mut choices = self.by_id.get_mut(&group)?.choices.iter_mut();
+        Some(&mut choices.find(|choice| choice.pool == pool)?.failures)
+    }
+
+    pub fn ids_in(&self, project: ProjectId) -> impl Iterator<Item = GroupId> {
+        self.ids.get(&project).map(BTreeMap::values).unwrap_or_default().copied()
+    }
+
     pub fn of_project(&self, project: ProjectId) -> impl Iterator<Item = &Group> {
-        let ids = self.ids.get(&project).map(BTreeMap::values).unwrap_or_default();
-        ids.filter_map(|id| self.by_id.get(id))
+        self.ids_in(project).filter_map(|id| self.by_id.get(&id))
     }
 }

@@ -1,14 +1,15 @@
 //! A host: a node as the scheduler sees it, with its usable GPUs and its free capacity.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, mem};
 
 use allot_bus_schemas::{PodNeeds, PodPlacement, units::GPU};
 use allot_domain::{
-    Amounts, NodeId, PoolId, WorkloadId,
+    Amounts, NodeId, PoolId, ProjectId, Time, WorkloadId,
     nodes::Node,
     organization::PoolRules,
-    workloads::{Pod, Workload, gpu_bytes, gpu_weight, may_use},
+    workloads::{Pod, Workload, gpu_bytes, gpu_weight, is_fraction, may_use},
 };
+use smallvec::SmallVec;
 
 use super::Capacity;
 
@@ -44,6 +45,21 @@ pub struct Device {
     mig_inventory_index: Option<u16>,
 }
 
+/// A preemptible pod on a node, with what it takes to guess quickly whether it could be evicted.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Resident {
+    pub project: ProjectId,
+    pub priority: u32,
+    /// When its workload was placed.
+    pub placed_at: Time,
+    /// The workload whose reserved node it only uses in the meantime.
+    pub backfill_for: Option<WorkloadId>,
+    pub has_fraction: bool,
+    /// What it counts for, in millionths of a GPU.
+    pub gpu_charge: u32,
+    pub occupies: Capacity,
+}
+
 #[derive(Clone)]
 pub struct Host {
     /// The node's configuration. Its set of pods is left empty.
@@ -52,12 +68,18 @@ pub struct Host {
     pub devices: Vec<Device>,
     /// The node's label for each level of the pool's topology, the widest level first.
     pub topology_path: Vec<Option<String>>,
+    /// The number of the node's domain at each level. The pool assigns these.
+    pub(super) domain_numbers: SmallVec<[u32; 4]>,
+    /// The preemptible pods that are not stopping.
+    pub residents: Vec<Resident>,
     /// Whether the node takes new work.
     pub is_schedulable: bool,
     pub reserved_by: Option<WorkloadId>,
     pub has_stopping_pods: bool,
     /// What no pod occupies at present, even if it is held for a workload.
     pub unoccupied: Capacity,
+    /// Whether [`Self::recount`] has run since the node was read.
+    is_counted: bool,
     free_now: Capacity,
     free_later: Capacity,
     free_if_all_preempted: Capacity,
@@ -96,6 +118,9 @@ impl Host {
             node: Node { pods: BTreeSet::new(), ..node.clone() },
             devices,
             topology_path: rules.levels.iter().map(|level| node.label(level).cloned()).collect(),
+            domain_numbers: SmallVec::new(),
+            residents: Vec::new(),
+            is_counted: false,
             is_schedulable,
             reserved_by: None,
             has_stopping_pods: false,
@@ -109,6 +134,26 @@ impl Host {
 
     pub fn id(&self) -> NodeId {
         self.node.id
+    }
+
+    /// Returns the number of the node's topology domain at this depth. Depth 0 is the whole pool.
+    pub fn domain_at(&self, depth: usize) -> u32 {
+        if depth == 0 { 0 } else { self.domain_numbers[depth - 1] }
+    }
+
+    /// Whether the node has the topology's label of this depth. Nodes that lack it are not known to
+    /// be near each other.
+    pub fn is_labelled_at(&self, depth: usize) -> bool {
+        depth == 0 || self.topology_path[depth - 1].is_some()
+    }
+
+    /// Whether the two could hold the same pods if both were up, open and empty.
+    pub(super) fn is_same_machine(&self, other: &Self) -> bool {
+        let (node, other) = (&self.node, &other.node);
+        node.pool == other.pool
+            && node.inventory == other.inventory
+            && node.labels == other.labels
+            && node.taints == other.taints
     }
 
     pub fn free(&self, horizon: Horizon) -> &Capacity {
@@ -205,6 +250,7 @@ impl Host {
         let mut free_later = self.free_if_empty.clone();
         let mut free_if_all_preempted = self.free_if_empty.clone();
         let mut has_stopping_pods = false;
+        let mut residents = Vec::new();
 
         let mut count_lasting_pod = |workload: &Workload, index, gpu_numbers: &[u32]| {
             let shape = workload.shape();
@@ -219,6 +265,7 @@ impl Host {
                 has_stopping_pods = true;
             } else {
                 count_lasting_pod(workload, pod.index, &pod.gpus);
+                residents.extend(self.resident(workload, pod));
             }
         }
         for (workload, pod) in held_pods {
@@ -227,9 +274,13 @@ impl Host {
         let free_now = unoccupied.intersection(&free_later);
 
         let has_reservation_ended = self.reserved_by.is_some() && self.reserved_by != reserved_by;
-        let has_gained_capacity = has_reservation_ended
+        let has_gained_capacity = !mem::replace(&mut self.is_counted, true)
+            || has_reservation_ended
             || free_now.has_more_of_anything(&self.free_now)
-            || free_later.has_more_of_anything(&self.free_later);
+            || free_later.has_more_of_anything(&self.free_later)
+            || free_if_all_preempted.has_more_of_anything(&self.free_if_all_preempted)
+            || self.has_gained_victims(&residents, &free_later);
+        self.residents = residents;
         self.unoccupied = unoccupied;
         self.free_now = free_now;
         self.free_later = free_later;
@@ -237,5 +288,41 @@ impl Host {
         self.has_stopping_pods = has_stopping_pods;
         self.reserved_by = reserved_by;
         has_gained_capacity
+    }
+
+    /// Whether a new resident stands on capacity that was not free: capacity that was held for it,
+    /// or that of a pod which has ended meanwhile. Evicting it would yield what could not be had
+    /// before.
+    fn has_gained_victims(&self, residents: &[Resident], free_later: &Capacity) -> bool {
+        let mut were_free = free_later.clone();
+        let mut earlier: SmallVec<[&Resident; 16]> = self.residents.iter().collect();
+        for resident in residents {
+            match earlier.iter().position(|other| *other == resident) {
+                Some(position) => {
+                    earlier.swap_remove(position);
+                }
+                None => were_free.add(&resident.occupies),
+            }
+        }
+        were_free.has_more_of_anything(&self.free_later)
+    }
+
+    /// Returns `None` if the pod is not preemptible.
+    fn resident(&self, workload: &Workload, pod: &Pod) -> Option<Resident> {
+        let shape = workload.shape();
+        if !shape.0.preemptible {
+            return None;
+        }
+        let mut occupies = self.free_if_empty.emptied();
+        self.release(&mut occupies, shape.pod(pod.index), &pod.gpus);
+        Some(Resident {
+            project: workload.project(),
+            priority: shape.0.priority,
+            placed_at: workload.placed_at,
+            backfill_for: pod.guest_of,
+            has_fraction: is_fraction(shape.pod(pod.index)),
+            gpu_charge: pod.gpu_charge,
+            occupies,
+        })
     }
 }

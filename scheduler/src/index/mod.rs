@@ -6,20 +6,24 @@
 //! total and added back as it now is, and a touched node's free capacity is counted from scratch,
 //! so the cost follows the size of the change and no error can accumulate.
 //!
-//! The index also caches failed searches, so that a long queue of workloads that cannot start costs
-//! next to nothing in each scheduling pass. Each [`Pool`] has two counters: `capacity_version`
-//! grows when a placement that failed might succeed, and `preemption_version` grows when a search
-//! for victims that failed might succeed. A failure is stored with the counter's value, in
-//! [`PoolChoice`], and the search is skipped until the counter moves. Advancing a counter
-//! needlessly only costs a search, but failing to advance it leaves a workload waiting that could
-//! start.
+//! The index also remembers [`failures`], so that a long queue of workloads that cannot start costs
+//! little in each scheduling pass. To tell when a failure no longer holds, each [`Pool`] keeps a
+//! journal of the nodes that have gained capacity, and a version that says when each of its queues
+//! last changed.
 
 mod capacity;
+mod domains;
+mod emptiest;
+mod failures;
 mod free_capacity;
+mod gains;
+mod gaps;
 mod group;
 mod host;
 mod pool;
 mod queue;
+mod search_allowance;
+mod victim_nodes;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,8 +32,11 @@ use allot_domain::{
     Amounts, NodeId, PoolId, State, Time, Touched, WorkloadId, organization::pool_for,
 };
 pub use capacity::{Capacity, GpuIndexes};
-pub use group::{Barrier, Group, GroupId, Groups, PoolChoice};
-pub use host::{Horizon, Host};
+pub use failures::{FailedSearch, Failures, Reach};
+pub use gains::Gain;
+pub use gaps::Gaps;
+pub use group::{Alertness, Barrier, Group, GroupId, Groups, PoolChoice};
+pub use host::{Horizon, Host, Resident};
 pub use pool::{Pool, Queues};
 pub use queue::{Cap, CapUsage, CapViolation, Queue, VictimKey, VictimScope};
 pub use workloads::{Allocation, Entry};
@@ -57,6 +64,16 @@ pub struct Index {
     held_pods: BTreeSet<HeldPod>,
     /// For each reserved node, the waiting workload that it is set aside for.
     reserved_nodes: BTreeMap<NodeId, WorkloadId>,
+}
+
+/// The changes that reach beyond one node. Cordoning or uncordoning a node is none of these.
+#[derive(Default)]
+struct Reconfiguration {
+    of_organization: bool,
+    /// Whether a node has gone down or come up, which changes its pool's capacity.
+    of_readiness: bool,
+    /// The nodes that were added or removed, or whose hardware, labels or taints have changed.
+    machines: BTreeSet<NodeId>,
 }
 
 /// A pod that has not started, but for which capacity is held on a node.
@@ -111,23 +128,17 @@ impl Index {
             *self = Self::build(state);
             return;
         }
-        let is_reconfigured = touched.organization || !touched.configured.is_empty();
-        self.needs_pass |= is_reconfigured || !touched.workloads.is_empty();
+        self.needs_pass |=
+            touched.organization || !touched.configured.is_empty() || !touched.occupied.is_empty();
 
         let mut nodes_to_recount = touched.occupied;
+        let mut reconfiguration =
+            Reconfiguration { of_organization: touched.organization, ..Reconfiguration::default() };
         for node in touched.configured {
-            self.reload_node(state, node);
+            self.reload_node(state, node, &mut reconfiguration);
             nodes_to_recount.insert(node);
         }
-        if is_reconfigured {
-            for pool in self.pools.values_mut() {
-                if touched.organization {
-                    pool.reload_queues(state);
-                }
-                pool.finish_reconfiguration();
-            }
-            self.groups.reevaluate(&mut self.pools);
-        }
+        self.reconfigure(state, &reconfiguration);
         for workload in touched.workloads {
             self.refresh_workload(state, workload, &mut nodes_to_recount);
         }
@@ -167,22 +178,49 @@ impl Index {
     }
 
     /// Reads a node's configuration again. The node counts as empty until it is recounted.
-    fn reload_node(&mut self, state: &State, id: NodeId) {
-        if let Some(old_pool) = self.pool_of_node.remove(&id)
-            && let Some(old_pool) = self.pools.get_mut(&old_pool)
-        {
-            old_pool.remove_host(id);
-        }
+    fn reload_node(&mut self, state: &State, id: NodeId, changes: &mut Reconfiguration) {
+        let old_pool = self.pool_of_node.remove(&id).and_then(|pool| self.pools.get_mut(&pool));
+        let old_host = old_pool.and_then(|pool| pool.remove_host(id));
         self.misplaced_nodes.remove(&id);
 
-        let Some(node) = state.nodes.get(&id) else { return };
-        let Some(pool) = self.pools.get_mut(&node.pool) else { return };
+        let Some((node, pool)) =
+            state.nodes.get(&id).and_then(|node| Some((node, self.pools.get_mut(&node.pool)?)))
+        else {
+            changes.machines.insert(id);
+            return;
+        };
         let wanted_pool = pool_for(state, node);
         if wanted_pool != node.pool {
             self.misplaced_nodes.insert(id, wanted_pool);
         }
+        let mut host = Host::new(node, &pool.rules, wanted_pool);
+        match old_host {
+            Some(old_host) if old_host.is_same_machine(&host) => {
+                changes.of_readiness |= old_host.node.ready != node.ready;
+                host.domain_numbers = old_host.domain_numbers;
+            }
+            _ => {
+                changes.machines.insert(id);
+            }
+        }
         self.pool_of_node.insert(id, node.pool);
-        pool.add_host(Host::new(node, &pool.rules, wanted_pool));
+        pool.add_host(host);
+    }
+
+    fn reconfigure(&mut self, state: &State, changes: &Reconfiguration) {
+        if !changes.of_organization && !changes.of_readiness && changes.machines.is_empty() {
+            return;
+        }
+        for pool in self.pools.values_mut() {
+            if changes.of_organization {
+                pool.reload_queues(state);
+            }
+            if !changes.machines.is_empty() {
+                pool.survey_machines();
+            }
+            pool.finish_reconfiguration();
+        }
+        self.groups.reevaluate(&mut self.pools, &changes.machines);
     }
 
     fn recount_node(&mut self, state: &State, id: NodeId) {
@@ -200,5 +238,9 @@ impl Index {
         });
         let reserved_by = self.reserved_nodes.get(&id).copied();
         pool.update_host(id, |host| host.recount(state.pods_on(node), held_pods, reserved_by));
+        // The owner of a reservation counts on evicting the backfill, which belongs to others.
+        if let Some(owner) = reserved_by.and_then(|owner| self.entries.get(&owner)) {
+            pool.mark_changed(owner.project);
+        }
     }
 }

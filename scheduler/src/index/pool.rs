@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use allot_bus_schemas::{NodePool, PodNeeds, Strategy};
@@ -13,7 +13,15 @@ use allot_domain::{
     workloads::{Shape, gpu_charge},
 };
 
-use super::{Cap, CapUsage, Horizon, Host, Queue, Update, free_capacity::FreeCapacityIndex};
+use super::{
+    Cap, CapUsage, Horizon, Host, Queue, Update,
+    domains::Domains,
+    emptiest::{EmptiestDomain, emptiest_domains},
+    free_capacity::FreeCapacityIndex,
+    gains::{Gain, Gains},
+    gaps::GapIndex,
+    search_allowance::SearchAllowance,
+};
 use crate::placement::RequestMix;
 
 #[derive(Clone, Default)]
@@ -24,6 +32,7 @@ pub struct Pool {
     pub rules: PoolRules,
 
     pub hosts: BTreeMap<NodeId, Host>,
+    pub domains: Domains,
     /// The total capacity of the ready nodes.
     pub capacity: Amounts,
     /// What is free on the schedulable nodes at [`Horizon::Later`].
@@ -37,10 +46,16 @@ pub struct Pool {
     pub cpu_nodes_by_free_cpu: FreeCapacityIndex,
     /// The schedulable nodes that have GPUs, by their free CPU at [`Horizon::Later`].
     pub gpu_nodes_by_free_cpu: FreeCapacityIndex,
+    pub(super) gap_index: GapIndex,
+    /// The answers of [`Self::emptiest_domains`] for each depth, until a node's capacity changes.
+    emptiest: Vec<OnceLock<Arc<[EmptiestDomain]>>>,
 
     pub projects: BTreeMap<ProjectId, Queue>,
     pub departments: BTreeMap<DepartmentId, Queue>,
+    /// Whether every share must be computed again.
     pub shares_are_stale: bool,
+    /// The projects whose demand may have changed since the shares were computed.
+    pub projects_with_new_demand: BTreeSet<ProjectId>,
     pub past_use_read_at: Option<Time>,
     /// The elastic workloads that run below their maximum.
     pub growable: BTreeSet<WorkloadId>,
@@ -51,8 +66,16 @@ pub struct Pool {
 
     /// Grows whenever a placement that has failed might succeed.
     pub capacity_version: u64,
-    /// Grows whenever a search for victims that has failed might succeed.
-    pub preemption_version: u64,
+    /// Grows with every change to a node, to what a queue holds, or to a share.
+    pub version: u64,
+    pub gains: Gains,
+    /// No waiting workload can use the gains before this position.
+    pub gains_passed_over: u64,
+    /// The projects whose `changed_at` or share has changed since the last round.
+    pub changed_projects: BTreeSet<ProjectId>,
+    /// Grows whenever a node that is reserved may have stopped being of use to its owner.
+    pub reserved_nodes_version: u64,
+    pub search_allowance: SearchAllowance,
 }
 
 /// The two queues that a workload is charged to.
@@ -82,6 +105,7 @@ impl Pool {
                 Strategy::LeastWaste => Some(RequestMix::default()),
                 _ => None,
             },
+            emptiest: vec![OnceLock::new(); rules.levels.len() + 1],
             rules,
             ..Self::default()
         }
@@ -93,11 +117,36 @@ impl Pool {
             && PoolRules::of(state, self.id) == self.rules
     }
 
-    /// Invalidates every cached failure, and the fair shares.
-    pub fn invalidate_caches(&mut self) {
+    /// Makes every failed search worth repeating, and every share stale.
+    fn invalidate_searches(&mut self) {
         self.capacity_version += 1;
-        self.preemption_version += 1;
+        self.version += 1;
         self.shares_are_stale = true;
+        self.changed_projects = self.projects.keys().copied().collect();
+        for queue in self.projects.values_mut().chain(self.departments.values_mut()) {
+            queue.changed_at = self.version;
+        }
+    }
+
+    /// Notes that a pod might fit on the node that did not fit before.
+    pub fn record_gain(&mut self, node: NodeId) {
+        self.update_host(node, |_| true);
+    }
+
+    pub fn hosts_of(&self, nodes: impl IntoIterator<Item = NodeId>) -> impl Iterator<Item = &Host> {
+        nodes.into_iter().filter_map(|id| self.hosts.get(&id))
+    }
+
+    pub fn hosts_in_domain(&self, depth: usize, number: u32) -> Vec<&Host> {
+        if depth == 0 {
+            return self.hosts.values().collect();
+        }
+        self.hosts_of(self.domains.members(depth, number).iter().copied()).collect()
+    }
+
+    /// Returns the topology's domains at this depth, the one with the most GPU free first.
+    pub fn emptiest_domains(&self, depth: usize) -> &[EmptiestDomain] {
+        self.emptiest[depth].get_or_init(|| emptiest_domains(self, depth).into())
     }
 
     pub fn queues(&self, project: ProjectId) -> Option<Queues<'_>> {
@@ -108,10 +157,22 @@ impl Pool {
 
     /// Applies a change to the project's queue and to its department's.
     pub fn update_queues(&mut self, project: ProjectId, update: impl Fn(&mut Queue)) {
+        self.projects_with_new_demand.insert(project);
         let Some(project) = self.projects.get_mut(&project) else { return };
         update(project);
         if let Some(department) = self.departments.get_mut(&project.department) {
             update(department);
+        }
+    }
+
+    /// Notes that the project's work has changed, or a node that has some of it.
+    pub(super) fn mark_changed(&mut self, project: ProjectId) {
+        self.version += 1;
+        self.changed_projects.insert(project);
+        let Some(project) = self.projects.get_mut(&project) else { return };
+        project.changed_at = self.version;
+        if let Some(department) = self.departments.get_mut(&project.department) {
+            department.changed_at = self.version;
         }
     }
 
@@ -148,13 +209,17 @@ impl Pool {
 
     pub(super) fn add_host(&mut self, host: Host) {
         self.update_totals(Update::Add, &host);
+
+        self.emptiest.fill_with(OnceLock::new);
         self.hosts.insert(host.id(), host);
     }
 
-    pub(super) fn remove_host(&mut self, id: NodeId) {
-        if let Some(host) = self.hosts.remove(&id) {
-            self.update_totals(Update::Remove, &host);
-        }
+    pub(super) fn remove_host(&mut self, id: NodeId) -> Option<Host> {
+        let host = self.hosts.remove(&id)?;
+        self.reserved_nodes_version += 1;
+        self.update_totals(Update::Remove, &host);
+        self.emptiest.fill_with(OnceLock::new);
+        Some(host)
     }
 
     /// Changes a host, and keeps the totals and versions right. `change` returns whether the host
@@ -163,18 +228,34 @@ impl Pool {
         // The map is moved out so that the host and the totals can be borrowed at the same time.
         let mut hosts = mem::take(&mut self.hosts);
         if let Some(host) = hosts.get_mut(&id) {
+            let free_before = host.free(Horizon::Later).clone();
+            let reservable_before = host.free(Horizon::AllPreempted).clone();
             self.update_totals(Update::Remove, host);
             let has_gained_capacity = change(host);
             self.update_totals(Update::Add, host);
             if has_gained_capacity {
                 self.capacity_version += 1;
+                self.gains.record(Gain::on(host));
             }
-            self.preemption_version += 1;
+            if host.reserved_by.is_some() && *host.free(Horizon::AllPreempted) != reservable_before
+            {
+                self.reserved_nodes_version += 1;
+            }
+            if *host.free(Horizon::Later) != free_before {
+                self.emptiest.fill_with(OnceLock::new);
+            }
         }
         self.hosts = hosts;
     }
 
     fn update_totals(&mut self, update: Update, host: &Host) {
+        self.version += 1;
+        for resident in &host.residents {
+            self.mark_changed(resident.project);
+            if let Some(project) = self.projects.get_mut(&resident.project) {
+                project.victim_nodes.update(update, host, resident.project, resident.priority);
+            }
+        }
         if host.node.ready {
             update.apply(&mut self.capacity, host.amounts(host.free(Horizon::Empty)));
         }
@@ -189,6 +270,7 @@ impl Pool {
             let amounts = host.amounts(free);
             update.apply(&mut self.free, amounts);
             self.by_free_gpu.update(update, host.id(), amounts.gpu() as u64);
+            self.gap_index.update(update, host);
             let by_free_cpu = if host.devices.is_empty() {
                 &mut self.cpu_nodes_by_free_cpu
             } else {
@@ -198,15 +280,22 @@ impl Pool {
         }
     }
 
-    /// Recomputes what depends on all nodes or all queues, after some of them were reloaded.
-    pub(super) fn finish_reconfiguration(&mut self) {
-        let devices = self.hosts.values().flat_map(|host| &host.devices);
-        self.gpu_sizes_bytes = devices.map(|device| device.usable_bytes).collect();
+    /// Recomputes what depends on all machines, after one was added, removed or changed.
+    pub(super) fn survey_machines(&mut self) {
+        self.gpu_sizes_bytes.clear();
+        for host in self.hosts.values() {
+            self.gpu_sizes_bytes.extend(host.devices.iter().map(|device| device.usable_bytes));
+        }
+        self.domains = Domains::assign(&mut self.hosts, self.rules.levels.len());
         if let Some(mix) = &mut self.request_mix {
             mix.invalidate_forecast();
         }
+    }
+
+    /// Recomputes what depends on the pool's capacity or on its queues' settings.
+    pub(super) fn finish_reconfiguration(&mut self) {
         self.cap_unlimited_quotas();
-        self.invalidate_caches();
+        self.invalidate_searches();
     }
 
     /// Sets `max_non_preemptible_gpu` in the queues whose GPU quota is unlimited. Non-preemptible
@@ -277,6 +366,7 @@ impl Pool {
             queue.terms = Terms::of_project(project, self.id);
             queue.max_non_preemptible_gpu = None;
             if let Some(department) = self.departments.get_mut(&queue.department) {
+                department.projects.push(*id);
                 department.project_quotas += queue.terms.quota;
                 department.held += queue.held;
                 department.non_preemptible += queue.non_preemptible;

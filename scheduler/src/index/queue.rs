@@ -4,8 +4,11 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use allot_bus_schemas::Resource;
 use allot_domain::{
-    Amounts, DepartmentId, RESOURCES, Time, UNLIMITED, WorkloadId, organization::Terms,
+    Amounts, DepartmentId, ProjectId, RESOURCES, Time, UNLIMITED, WorkloadId, organization::Terms,
 };
+
+use super::victim_nodes::VictimNodes;
+use crate::fair_share::ShareInputs;
 
 /// The value of [`Queue::dominant_share`] for a queue that holds exactly its fair share.
 const FULL_SHARE: u128 = 1_000_000_000;
@@ -17,6 +20,8 @@ pub struct Queue {
     /// The department that a project is in. A department's queue leaves this unset.
     pub department: DepartmentId,
     pub terms: Terms,
+    /// For a department, its projects.
+    pub projects: Vec<ProjectId>,
     /// For a department, the sum of its projects' quotas.
     pub project_quotas: Amounts,
     /// What the queue's running pods hold, plus the capacity that is held for workloads about to
@@ -35,6 +40,12 @@ pub struct Queue {
     pub past_use: Amounts,
     /// A project's preemptible running work, in the order in which it is evicted.
     pub victims: BTreeSet<VictimKey>,
+    /// The nodes that have any of a project's preemptible running work.
+    pub victim_nodes: VictimNodes,
+    /// The pool's `version` when the queue's work last changed, or a node that has its preemptible
+    /// work. For a department, a change to the share of one of its projects counts too.
+    pub changed_at: u64,
+    pub share_inputs: ShareInputs,
 }
 
 /// Orders the victims within a project. The fields are compared in order, and the lowest key is

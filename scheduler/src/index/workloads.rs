@@ -28,7 +28,7 @@ pub struct Entry {
 }
 
 /// What a workload counts for in the totals of its project and its department.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Allocation {
     pub pool: PoolId,
     pub held: Amounts,
@@ -52,6 +52,10 @@ impl Index {
         id: WorkloadId,
         nodes_to_recount: &mut BTreeSet<NodeId>,
     ) {
+        if state.workloads.get(&id).is_some_and(|workload| self.runs_as_before(workload)) {
+            return;
+        }
+        self.needs_pass = true;
         let old_entry = self.entries.remove(&id);
         if let Some(old_entry) = &old_entry {
             self.update_totals(Update::Remove, id, old_entry, nodes_to_recount);
@@ -77,6 +81,16 @@ impl Index {
         {
             pool.capacity_version += 1;
         }
+    }
+
+    /// Whether a placed workload has changed only in ways that no decision depends on, as when one
+    /// of its pods reports that it has started.
+    fn runs_as_before(&self, workload: &Workload) -> bool {
+        let Some(entry) = self.entries.get(&workload.id()) else { return false };
+        workload.stage == Stage::Placed
+            && entry.held_placement.is_none()
+            && entry.allocation.is_some()
+            && entry.allocation.as_deref() == self.compute_allocation(workload).as_ref()
     }
 
     fn add_entry(&mut self, workload: &Workload, nodes_to_recount: &mut BTreeSet<NodeId>) {
@@ -191,7 +205,7 @@ impl Index {
                 update.apply(&mut queue.non_preemptible, allocation.held);
             }
         });
-        pool.shares_are_stale = true;
+        pool.mark_changed(entry.project);
 
         if let Some(key) = allocation.victim_key
             && let Some(project) = pool.projects.get_mut(&entry.project)

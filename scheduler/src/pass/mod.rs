@@ -1,9 +1,10 @@
 //! One scheduling pass, which makes every decision that is possible at one moment.
 //!
 //! A pass runs rounds of the steps in [`Pass::run`] until a round decides nothing, or until it has
-//! emitted its maximum of events. Each decision is applied to the state and the index at once, so
-//! the next one sees its effect. A pass keeps nothing for the next one outside the state and the
-//! index, so it can stop between any two decisions.
+//! used up its budget of events or of searching. Each decision is applied to the state and the
+//! index at once, so the next one sees its effect. A pass keeps nothing for the next one outside
+//! the state and the index, so it can stop between any two decisions. The writer takes commands
+//! between passes, so a long queue never keeps them waiting.
 
 mod grow;
 mod held_capacity;
@@ -11,6 +12,7 @@ mod order;
 mod preempt;
 mod reservations;
 mod serve;
+mod triage;
 
 use std::mem;
 
@@ -18,10 +20,17 @@ use allot_bus_schemas::{NodeMoved, Placement, change::Kind};
 use allot_domain::{Corrupt, Time, Transaction, WorkloadId, workloads::assign_imex_channels};
 pub use preempt::{Cooldown, cooldown_of};
 
-use crate::index::{Group, GroupId, Index};
+use crate::{
+    effort::Effort,
+    index::{Group, GroupId, Index},
+};
 
 /// Under time-based fair share, the shares are reconsidered at every multiple of this.
 const FAIR_SHARE_TICK_MS: i64 = 10 * 60_000;
+
+/// For each event that a pass may emit, it may spend this many units of [`Effort`] on searches.
+/// With the writer's budget of events, that is about 10 ms.
+const EFFORT_PER_EVENT: u64 = 30;
 
 pub struct Pass<'a> {
     index: &'a mut Index,
@@ -29,21 +38,21 @@ pub struct Pass<'a> {
     now: Time,
     /// No new decision starts once the transaction has this many events.
     max_events: usize,
+    effort: Effort,
+    /// What the pass may spend beyond [`EFFORT_PER_EVENT`].
+    extra_effort: u64,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(index: &'a mut Index, tx: &'a mut Transaction, max_events: usize) -> Self {
-        Self { index, now: tx.time, tx, max_events }
+        Self { index, now: tx.time, tx, max_events, effort: Effort::default(), extra_effort: 0 }
     }
 
     pub fn run(mut self) -> Result<(), Corrupt> {
         if self.index.wake_at.is_some_and(|due| due <= self.now) {
-            // The cached failures do not account for the passing of time.
+            // The round asks again for each later time that is still of interest.
             self.index.wake_at = None;
             self.index.needs_pass = true;
-            for pool in self.index.pools.values_mut() {
-                pool.invalidate_caches();
-            }
         }
         while self.index.needs_pass && self.has_budget() {
             // Any decision below sets this again, when it refreshes the index.
@@ -54,10 +63,12 @@ impl<'a> Pass<'a> {
             self.serve_queues()?;
             // Reserving and growing take only what no waiting workload can use, so they wait for a
             // round in which nothing else was decided.
-            if !self.index.needs_pass {
+            if !self.index.needs_pass && self.has_budget() {
                 self.reserve_nodes()?;
                 self.grow()?;
             }
+            // A round that ran out of budget may have left work undone without deciding anything.
+            self.index.needs_pass |= !self.has_budget();
         }
         if self.index.has_time_based_fair_share() {
             let next_tick = (self.now.div_euclid(FAIR_SHARE_TICK_MS) + 1) * FAIR_SHARE_TICK_MS;
@@ -67,7 +78,11 @@ impl<'a> Pass<'a> {
     }
 
     fn has_budget(&self) -> bool {
-        self.tx.events.len() < self.max_events
+        self.tx.events.len() < self.max_events && self.effort.units() < self.max_effort()
+    }
+
+    fn max_effort(&self) -> u64 {
+        (self.max_events as u64).saturating_mul(EFFORT_PER_EVENT).saturating_add(self.extra_effort)
     }
 
     /// Emits the events of one decision, and brings the index up to date with them.

@@ -11,13 +11,18 @@
 //! preempts at most once between two inputs to the cluster, such as a submission or a node change.
 
 use allot_bus_schemas::{Placement, RoomHeld, change::Kind};
-use allot_domain::{Corrupt, State, Time, WorkloadId, workloads::Workload};
+use allot_domain::{Corrupt, PoolId, State, Time, WorkloadId, workloads::Workload};
 
-use super::{FAIR_SHARE_TICK_MS, Pass, serve::place_in_free_capacity};
+use super::{
+    FAIR_SHARE_TICK_MS, Pass,
+    serve::place_in_free_capacity,
+    triage::{SearchKind, might_fit_later},
+};
 use crate::{
-    eviction::{Mode, Plan, Preemptor, RetryTime},
-    index::{Cap, Group, GroupId, Horizon, Index, PoolChoice},
-    placement::Placer,
+    earliest,
+    eviction::{Mode, Plan, Preemptor, RetryTime, might_consolidate},
+    index::{Cap, FailedSearch, GroupId, Horizon, Index, PoolChoice, Reach},
+    placement::{Outlook, Placer},
 };
 
 /// A workload that preempted and was then evicted waits this long before it preempts again. The
@@ -70,57 +75,93 @@ struct UpcomingPlacement {
     is_entitled: bool,
 }
 
+/// The searches for victims that a group has yet to try in one pool.
+struct DueSearches {
+    pool: PoolId,
+    reach: Reach,
+    kinds: Vec<SearchKind>,
+}
+
 impl Pass<'_> {
     /// Tries to get capacity held for one workload of a group that does not fit at present. Returns
     /// whether it did. A group is the waiting workloads of one project that have the same needs.
     pub(super) fn try_to_hold_capacity(&mut self, id: GroupId) -> Result<bool, Corrupt> {
         self.update_shares();
-        let group = self.group(id)?;
 
         // Nothing is evicted while capacity is about to be free. That capacity is held only for an
         // entitled workload, and others compete for it when it is free.
-        if let Some(upcoming) = self.upcoming_placement(group) {
+        if let Some(upcoming) = self.upcoming_placement(id) {
             if upcoming.is_entitled {
                 self.decide([hold_without_evicting(upcoming.placement)])?;
+            } else {
+                self.index.groups.unsettled.push(id);
             }
             return Ok(upcoming.is_entitled);
         }
 
-        let retry_at = RetryTime::default();
-        let preemptor = group.ready.iter().find(|id| self.may_preempt(**id, &retry_at));
-        let are_all_cooling_down = preemptor.is_none() && !group.ready.is_empty();
-        let plan = preemptor.and_then(|id| self.plan_in_any_pool(group, *id, &retry_at));
-        self.index.wake_by(retry_at.get());
-        if let Some(plan) = plan {
-            self.carry_out(plan)?;
-            return Ok(true);
-        }
+        // A failure that is due to a cooldown is not remembered, because an input anywhere in the
+        // cluster can end the cooldown.
+        let cooldown_end = RetryTime::default();
+        let ready = &self.group(id)?.ready;
+        let preemptor = ready.iter().copied().find(|id| self.may_preempt(*id, &cooldown_end));
+        self.index.wake_by(cooldown_end.get());
+        let Some(preemptor) = preemptor else {
+            self.index.groups.unsettled.push(id);
+            return Ok(false);
+        };
 
-        // Remember the failure, so that the search is not repeated until a pool's
-        // `preemption_version` changes. A failure that is due to a cooldown is not remembered,
-        // because an input anywhere in the cluster can end the cooldown without changing that
-        // version.
-        if !are_all_cooling_down && let Some(group) = self.index.groups.by_id.get_mut(&id) {
-            for choice in &mut group.choices {
-                let pool = self.index.pools.get(&choice.pool);
-                choice.preemption_failed_at = pool.map(|pool| pool.preemption_version);
+        for searches in self.due_searches(id) {
+            if let Some(plan) = self.plan_in_pool(id, preemptor, &searches, cooldown_end.get())? {
+                self.carry_out(plan)?;
+                return Ok(true);
             }
         }
         Ok(false)
     }
 
-    fn upcoming_placement(&self, group: &Group) -> Option<UpcomingPlacement> {
+    fn upcoming_placement(&mut self, id: GroupId) -> Option<UpcomingPlacement> {
+        let group = self.index.groups.by_id.get_mut(&id)?;
         let workload = *group.ready.first()?;
-        group.feasible_choices().find_map(|choice| {
-            let pool = self.index.pools.get(&choice.pool)?;
-            if pool.hosts_with_stopping_pods == 0 {
+        group.feasible_choices_mut(&self.index.pools).find_map(|(placer, choice, _)| {
+            let pool = placer.pool;
+            if pool.hosts_with_stopping_pods == 0
+                || !might_fit_later(placer, &mut choice.failures, &self.effort)
+            {
                 return None;
             }
-            let placer = group.placer(pool, workload);
+            let placer = placer.for_workload(workload);
             let placement = place_in_free_capacity(placer, choice, Horizon::Later)?;
-            let is_entitled = pool.projects.get(&group.project)?.is_entitled_to(&choice.request);
+            let is_entitled = pool.projects.get(&placer.project)?.is_entitled_to(&choice.request);
             Some(UpcomingPlacement { placement, is_entitled })
         })
+    }
+
+    /// Returns the searches that are not known to fail, for each of the group's pools in turn.
+    fn due_searches(&mut self, id: GroupId) -> Vec<DueSearches> {
+        let Some(group) = self.index.groups.by_id.get_mut(&id) else { return Vec::new() };
+        let mut due = Vec::new();
+        for (placer, choice, reservation) in group.feasible_choices_mut(&self.index.pools) {
+            let Some(queues) = placer.pool.queues(placer.project) else { continue };
+            let PoolChoice { request, failures, .. } = choice;
+            let reach = Reach::of(queues, request);
+
+            let mut kinds = Vec::new();
+            if reach.is_entitled()
+                && failures.consolidation.is_none()
+                && might_consolidate(placer, request)
+            {
+                kinds.push(SearchKind::Consolidation);
+            }
+            let outlook = Outlook::AfterPreemption(reservation);
+            if failures.eviction.is_none()
+                && (reach.is_entitled()
+                    || placer.might_fit(outlook, &mut failures.after_preemption, &self.effort))
+            {
+                kinds.push(SearchKind::Eviction);
+            }
+            due.push(DueSearches { pool: placer.pool.id, reach, kinds });
+        }
+        due
     }
 
     /// Whether the workload has no cooldown. If it has one that ends at a known time, a retry is
@@ -135,35 +176,58 @@ impl Pass<'_> {
         cooldown.is_none()
     }
 
-    fn plan_in_any_pool(
-        &self,
-        group: &Group,
+    /// Runs the searches until one finds a plan. If none does, their failures are remembered.
+    /// `cooldown_end` is when an earlier workload of the group may search instead.
+    fn plan_in_pool(
+        &mut self,
+        id: GroupId,
         workload: WorkloadId,
-        retry_at: &RetryTime,
-    ) -> Option<Plan> {
-        group.feasible_choices().find_map(|choice| {
-            let pool = self.index.pools.get(&choice.pool)?;
-            if !choice.is_preemption_worth_trying(pool) {
-                return None;
-            }
-            let is_entitled = pool.projects.get(&group.project)?.is_entitled_to(&choice.request);
-            let plan = |preemptor: &Preemptor<'_>| {
-                if is_entitled && let Some(plan) = preemptor.plan_consolidation() {
-                    return Some(plan);
-                }
-                preemptor.plan(Mode::ReclaimAndPriority)
-            };
+        due: &DueSearches,
+        cooldown_end: Option<Time>,
+    ) -> Result<Option<Plan>, Corrupt> {
+        let group = self.group(id)?;
+        let Some(pool) = self.index.pools.get(&due.pool) else { return Ok(None) };
+        let Some(choice) = group.feasible_choice_in(pool.id) else { return Ok(None) };
+        let placer = group.placer(pool, workload);
+        // Backfilling a node that is reserved for another waiting workload could delay that
+        // workload, so it is the last resort.
+        let mut placers = vec![placer.without_backfill()];
+        if group.needs.preemptible && self.index.with_reservation.iter().any(|id| *id != workload) {
+            placers.push(placer);
+        }
 
-            let placer = group.placer(pool, workload);
-            if let Some(plan) = self.find_plan(placer.without_backfill(), choice, retry_at, plan) {
-                return Some(plan);
+        let retry_at = RetryTime::default();
+        let mut efforts = vec![0; due.kinds.len()];
+        for placer in placers {
+            for (kind, effort) in due.kinds.iter().zip(&mut efforts) {
+                let effort_before = self.effort.units();
+                let plan = self.find_plan(placer, choice, &retry_at, |preemptor| match kind {
+                    SearchKind::Consolidation => preemptor.plan_consolidation(),
+                    SearchKind::Eviction => preemptor.plan(Mode::ReclaimAndPriority),
+                });
+                if plan.is_some() {
+                    return Ok(plan);
+                }
+                *effort += self.effort.units() - effort_before;
             }
-            // Backfilling a node that is reserved for another waiting workload could delay that
-            // workload, so it is the last resort.
-            let could_backfill = group.needs.preemptible
-                && self.index.with_reservation.iter().any(|owner| *owner != workload);
-            if could_backfill { self.find_plan(placer, choice, retry_at, plan) } else { None }
-        })
+        }
+
+        let version = pool.version;
+        let gains_seen = pool.gains.position();
+        let retry_at = earliest(retry_at.get(), cooldown_end);
+        self.index.wake_by(retry_at);
+        self.index.groups.unsettled.push(id);
+        if let Some(failures) = self.index.groups.failures_mut(id, due.pool) {
+            for (kind, effort) in due.kinds.iter().zip(efforts) {
+                let reach = match kind {
+                    SearchKind::Consolidation => Reach::Pool,
+                    SearchKind::Eviction => due.reach,
+                };
+                *kind.failure_in(failures) =
+                    Some(FailedSearch { reach, version, gains_seen, retry_at, effort });
+            }
+        }
+        Ok(None)
     }
 
     /// Returns the first plan that `plan` finds. The first try may use any of the pool's GPUs.
@@ -190,8 +254,10 @@ impl Pass<'_> {
                 index: self.index,
                 placer,
                 request: choice.request,
+                gaps: placer.pool.gaps(),
                 now: self.now,
                 retry_at,
+                effort: &self.effort,
             })
         })
     }

@@ -13,6 +13,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    mem,
 };
 
 use allot_bus_schemas::{Reservation, change::Kind};
@@ -23,7 +24,7 @@ use crate::{
     earliest,
     eviction::{Mode, RetryTime},
     index::{Group, GroupId, Horizon, Host, Pool, PoolChoice},
-    placement::{Overlay, Placer},
+    placement::{Outlook, Overlay, Placer},
 };
 
 /// Whether a reservation's nodes take new backfill.
@@ -35,6 +36,14 @@ enum Backfill {
     Closed,
 }
 
+/// What can be said quickly about the owner of a reservation.
+struct OwnerProspects {
+    /// This is false only if the owner would fit nowhere even without its backfill.
+    might_start: bool,
+    /// Whether the reservation should last.
+    is_useful: bool,
+}
+
 /// A workload that has waited long enough to reserve nodes in one of its pools. The fields are
 /// compared in order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -44,7 +53,8 @@ struct Overdue {
     workload: WorkloadId,
     group: GroupId,
     /// The pool's position among the group's choices.
-    choice: usize,
+    preference: usize,
+    pool: PoolId,
 }
 
 impl Pass<'_> {
@@ -53,9 +63,11 @@ impl Pass<'_> {
     pub(super) fn serve_reservations(&mut self) -> Result<(), Corrupt> {
         let mut closed: BTreeMap<PoolId, BTreeSet<WorkloadId>> = BTreeMap::new();
         for owner in self.index.with_reservation.clone() {
-            if self.has_budget()
-                && let Some(reservation) = self.tx.state.workload(owner)?.reservation.clone()
+            // Stopping for the budget of searches could leave the later owners unserved for ever,
+            // because an owner's failed search is not remembered.
+            if self.tx.events.len() < self.max_events
                 && let Some(group) = self.index.entries.get(&owner).and_then(|entry| entry.group)
+                && let Some(reservation) = self.group(group)?.reservation.clone()
             {
                 self.update_shares();
                 if self.serve_owner(owner, group, &reservation)? == Backfill::Closed {
@@ -65,9 +77,13 @@ impl Pass<'_> {
         }
         for pool in self.index.pools.values_mut() {
             let closed = closed.remove(&pool.id).unwrap_or_default();
-            if closed != pool.closed_to_backfill {
-                pool.closed_to_backfill = closed;
-                pool.invalidate_caches();
+            let closed_before = mem::replace(&mut pool.closed_to_backfill, closed);
+            let reopened: Vec<_> =
+                closed_before.difference(&pool.closed_to_backfill).copied().collect();
+            for owner in reopened.iter().filter_map(|id| self.tx.state.workloads.get(id)) {
+                for node in owner.reservation.iter().flat_map(|reservation| &reservation.node_ids) {
+                    pool.record_gain(NodeId(*node));
+                }
             }
         }
         Ok(())
@@ -79,6 +95,12 @@ impl Pass<'_> {
         group: GroupId,
         reservation: &Reservation,
     ) -> Result<Backfill, Corrupt> {
+        let Some(OwnerProspects { might_start, is_useful }) = self.prospects_of_owner(group) else {
+            return Ok(Backfill::Open);
+        };
+        if is_useful && !might_start {
+            return Ok(Backfill::Open);
+        }
         let group = self.group(group)?;
         let pools = &self.index.pools;
         let reserved_pool = pools.get(&PoolId(reservation.pool_id));
@@ -99,9 +121,9 @@ impl Pass<'_> {
             return Ok(Backfill::Open);
         }
 
-        if let Some(pool) = reserved_pool
+        if is_useful
+            && let Some(pool) = reserved_pool
             && let Some(choice) = group.feasible_choice_in(pool.id)
-            && is_still_useful(reservation, group.placer(pool, owner), choice)
         {
             if let Some(placement) = find_placement(Horizon::Later) {
                 self.decide([hold_without_evicting(placement)])?;
@@ -132,6 +154,23 @@ impl Pass<'_> {
         Ok(Backfill::Open)
     }
 
+    fn prospects_of_owner(&mut self, group: GroupId) -> Option<OwnerProspects> {
+        let group = self.index.groups.by_id.get_mut(&group)?;
+        let mut prospects = OwnerProspects { might_start: false, is_useful: false };
+        for (placer, choice, reservation) in group.feasible_choices_mut(&self.index.pools) {
+            let reservation = reservation?;
+            let known = &mut choice.failures.after_backfill;
+            prospects.might_start |= placer.without_backfill().might_fit(
+                Outlook::AfterBackfill(reservation),
+                known,
+                &self.effort,
+            );
+            prospects.is_useful |= placer.pool.id.0 == reservation.pool_id
+                && is_still_useful(reservation, placer, choice);
+        }
+        Some(prospects)
+    }
+
     /// Whether the owner's project has a waiting workload that can start in this pool, and that
     /// would preempt the owner as soon as it started. If so, that workload goes first, when the
     /// queues are served.
@@ -154,6 +193,9 @@ impl Pass<'_> {
         let mut projects: Vec<_> = overdue.chunk_by(|a, b| a.project == b.project).collect();
         projects.sort_by_key(|candidates| candidates[0].workload);
         for candidates in projects {
+            if !self.has_budget() {
+                break;
+            }
             for candidate in candidates {
                 if let Some(reservation) = self.find_reservation(candidate) {
                     self.decide([Kind::NodesReserved(reservation)])?;
@@ -178,16 +220,13 @@ impl Pass<'_> {
                 continue;
             }
             let Some(&(waiting_since, workload)) = group.ready_by_wait.first() else { continue };
-            for (position, choice) in group.choices.iter().enumerate() {
-                if choice.barrier.is_some() {
-                    continue;
-                }
+            for (preference, choice) in group.feasible_choices().enumerate() {
                 let Some(pool) = index.pools.get(&choice.pool) else { continue };
                 let Some(reserve_after_ms) = pool.rules.reserve_after else { continue };
                 let due = waiting_since + reserve_after_ms;
                 if due > self.now {
                     next_due = earliest(next_due, Some(due));
-                } else if choice.reservation_failed_at != Some(pool.capacity_version)
+                } else if choice.failures.reservation_at != Some(pool.capacity_version)
                     && may_reserve(group.placer(pool, workload), choice)
                 {
                     overdue.push(Overdue {
@@ -195,7 +234,8 @@ impl Pass<'_> {
                         priority: Reverse(group.needs.priority),
                         workload,
                         group: *id,
-                        choice: position,
+                        preference,
+                        pool: pool.id,
                     });
                 }
             }
@@ -207,20 +247,25 @@ impl Pass<'_> {
     /// Chooses the unreserved nodes that suffice and have the most GPU free. A failure is cached.
     fn find_reservation(&mut self, overdue: &Overdue) -> Option<Reservation> {
         let group = self.index.groups.by_id.get_mut(&overdue.group)?;
-        let pool = self.index.pools.get(&group.choices[overdue.choice].pool)?;
-        let placer = group.placer(pool, overdue.workload);
-        let is_unreserved = |host: &Host| host.reserved_by.is_none();
-        match placer.emptiest_nodes_that_suffice(Horizon::AllPreempted, is_unreserved) {
-            Some(hosts) => Some(Reservation {
-                workload_id: overdue.workload.0,
-                pool_id: pool.id.0,
-                node_ids: hosts.iter().map(|host| host.id().0).collect(),
-            }),
-            None => {
-                group.choices[overdue.choice].reservation_failed_at = Some(pool.capacity_version);
-                None
-            }
+        let (placer, choice, _) = group
+            .feasible_choices_mut(&self.index.pools)
+            .find(|(placer, ..)| placer.pool.id == overdue.pool)?;
+        let pool = placer.pool;
+        let mut hosts = None;
+        if placer.might_fit(Outlook::Reservable, &mut choice.failures.reservable, &self.effort) {
+            self.effort.add_slot_counts(pool.hosts.len());
+            let is_unreserved = |host: &Host| host.reserved_by.is_none();
+            hosts = placer.emptiest_nodes_that_suffice(Horizon::AllPreempted, is_unreserved);
         }
+        let Some(hosts) = hosts else {
+            choice.failures.reservation_at = Some(pool.capacity_version);
+            return None;
+        };
+        Some(Reservation {
+            workload_id: overdue.workload.0,
+            pool_id: pool.id.0,
+            node_ids: hosts.iter().map(|host| host.id().0).collect(),
+        })
     }
 }
 
@@ -234,10 +279,19 @@ fn may_reserve(placer: Placer<'_>, choice: &PoolChoice) -> bool {
 }
 
 /// Whether the owner still qualifies, and would fit on its nodes without their preemptible work.
-fn is_still_useful(reservation: &Reservation, placer: Placer<'_>, choice: &PoolChoice) -> bool {
-    let hosts: Option<Vec<_>> =
-        reservation.node_ids.iter().map(|id| placer.pool.hosts.get(&NodeId(*id))).collect();
-    let Some(hosts) = hosts else { return false };
-    may_reserve(placer, choice)
-        && placer.first_fit(&mut Overlay::new(Horizon::AllPreempted), &hosts)
+fn is_still_useful(reservation: &Reservation, placer: Placer<'_>, choice: &mut PoolChoice) -> bool {
+    if !may_reserve(placer, choice) {
+        return false;
+    }
+    let pool = placer.pool;
+    if choice.failures.reservation_checked_at == Some(pool.reserved_nodes_version) {
+        return true;
+    }
+    let hosts = || pool.hosts_of(reservation.node_ids.iter().copied().map(NodeId));
+    let fits = hosts().count() == reservation.node_ids.len()
+        && placer.first_fit(&mut Overlay::new(Horizon::AllPreempted), hosts);
+    if fits {
+        choice.failures.reservation_checked_at = Some(pool.reserved_nodes_version);
+    }
+    fits
 }

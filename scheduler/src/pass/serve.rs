@@ -13,11 +13,20 @@ use allot_domain::{Amounts, Corrupt, PoolId, ProjectId};
 use super::{
     Pass,
     order::{GroupHead, PoolOrder},
+    triage::might_fit_now,
 };
 use crate::{
     index::{Group, Horizon, Index, PoolChoice},
     placement::{Overlay, Placer},
 };
+
+/// When this many groups in a row find that the capacity they hoped for has been taken, the round
+/// ends. The next round sorts out the rest of them more cheaply than serving each would.
+const MAX_MISSES: usize = 16;
+
+/// Every pass has to put its groups in order first. It may spend about four times that long on
+/// serving them, so that a long queue is not mostly put in order again and again.
+const EFFORT_PER_ORDERED_GROUP: u64 = 40;
 
 /// The order of each pool. A group is in the order of every pool that it could run in.
 #[derive(Default)]
@@ -72,16 +81,19 @@ impl Pass<'_> {
         }
         self.update_shares();
         let mut orders = Orders::default();
-        for (id, group) in &self.index.groups.by_id {
-            if self.is_worth_trying(group)
-                && let Some(head) = GroupHead::of(*id, group)
-            {
+        let groups = self.groups_worth_serving();
+        self.extra_effort = self.extra_effort.max(EFFORT_PER_ORDERED_GROUP * groups.len() as u64);
+        for id in groups {
+            let group = self.group(id)?;
+            if let Some(head) = GroupHead::of(id, group) {
                 orders.insert(group, head);
             }
         }
         orders.reorder_all(self.index);
 
+        let mut misses = 0;
         while self.has_budget()
+            && misses < MAX_MISSES
             && let Some((pool, mut head)) = orders.first()
         {
             let mut placement = self.find_placement(head);
@@ -95,7 +107,14 @@ impl Pass<'_> {
                 head = first_there;
                 placement = self.find_placement(head);
             }
+            let work_before = (self.tx.events.len(), self.effort.units());
             self.serve(&mut orders, head, placement)?;
+            let has_done_nothing = work_before == (self.tx.events.len(), self.effort.units());
+            // `needs_pass` says that this round has decided something, so another will follow.
+            misses = if has_done_nothing && self.index.needs_pass { misses + 1 } else { 0 };
+        }
+        if !self.index.needs_pass && self.has_budget() {
+            self.pass_over_gains();
         }
         Ok(())
     }
@@ -113,9 +132,7 @@ impl Pass<'_> {
         let pools: Vec<_> = group.feasible_choices().map(|choice| choice.pool).collect();
         orders.remove(group, head);
 
-        // When a workload starts in its only pool, its demand merely turns from waiting into held.
-        // That moves the shares too little to be worth reordering the other projects.
-        let affects_other_projects = placement.is_none() || pools.len() > 1;
+        let events_before = self.tx.events.len();
         let is_served = match placement {
             Some(placement) => {
                 self.start_pods(Kind::WorkloadPlaced, placement)?;
@@ -130,7 +147,11 @@ impl Pass<'_> {
         {
             orders.insert(group, next_head);
         }
-        if is_served && affects_other_projects {
+        // When a workload gets capacity in its only pool and evicts nothing, its demand merely turns
+        // from waiting into held. That moves the shares too little to be worth reordering the other
+        // projects.
+        let has_evicted = self.tx.events.len() > events_before + 1;
+        if has_evicted || (is_served && pools.len() > 1) {
             self.update_shares();
             orders.reorder_all(self.index);
         } else {
@@ -139,33 +160,28 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Whether one of the group's pools has changed since the group last failed there.
-    fn is_worth_trying(&self, group: &Group) -> bool {
-        group.feasible_choices().any(|choice| {
-            self.index.pools.get(&choice.pool).is_some_and(|pool| {
-                choice.is_placement_worth_trying(pool) || choice.is_preemption_worth_trying(pool)
-            })
-        })
-    }
-
     /// Finds a placement where the workload can start at once, in the first of its pools that has
     /// one. The failures in the pools before that one are cached.
     fn find_placement(&mut self, head: GroupHead) -> Option<Placement> {
         let state = &self.tx.state;
         let group = self.index.groups.by_id.get_mut(&head.group)?;
-        for position in 0..group.choices.len() {
-            let choice = &group.choices[position];
-            let pool = self.index.pools.get(&choice.pool)?;
-            if choice.barrier.is_some() || !choice.is_placement_worth_trying(pool) {
+        for (placer, choice, _) in group.feasible_choices_mut(&self.index.pools) {
+            let capacity_version = Some(placer.pool.capacity_version);
+            if choice.failures.placement_at == capacity_version
+                || !might_fit_now(placer, &mut choice.failures, &self.effort)
+            {
                 continue;
             }
-            let placer = group.placer(pool, head.workload);
+            let placer = placer.for_workload(head.workload);
+            self.effort.add_slot_counts(placer.placement_effort());
             if let Some(preferred) = place_in_free_capacity(placer, choice, Horizon::Now) {
                 let previous_nodes = state.nodes_with_files(state.workloads.get(&head.workload)?);
                 let returning = placer.place_on_previous_nodes(&previous_nodes, &preferred);
                 return Some(returning.unwrap_or(preferred));
             }
-            group.choices[position].placement_failed_at = Some(pool.capacity_version);
+            choice.failures.placement_at = capacity_version;
+            // This round has not considered repeating the group's searches for victims.
+            self.index.needs_pass = true;
         }
         None
     }

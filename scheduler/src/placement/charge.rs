@@ -30,7 +30,7 @@ impl<'a> Placer<'a> {
             let mut overlay = Overlay::new(Horizon::Empty);
             let pods = self.place_cheapest(&mut overlay, &self.min_pods(), None)?;
             Some(self.charge(&pods))
-        } else if self.fits_empty_pool() {
+        } else if self.fits_empty_nodes(|_| true) {
             Some(self.pool.estimate(self.shape, self.shape.0.min_replicas))
         } else {
             None

@@ -3,8 +3,9 @@
 //! A [`Placer`] splits the pods into batches of equal pods, and places the largest batch first.
 //! Each pod goes to the node with the best [`Score`] at that moment, among those that admit it and
 //! have the capacity. Under binpack and spread the pool's free-capacity index lists the nodes best
-//! first, so only a few are scored; [`least_waste`] scores them all. In a pool with a topology, a
-//! gang is first confined to the tightest network domain that holds it (see [`topology`]).
+//! first, so only a few are scored; [`least_waste`] scores all that have enough free. In a pool with a
+//! topology, a gang is first confined to the tightest network domain that holds it (see
+//! [`topology`]).
 //!
 //! All of this happens in an [`Overlay`], a scratch copy of the free capacity, and a gang that does
 //! not fit entirely is taken out of it again. The search is greedy, so it can miss a placement that
@@ -16,9 +17,14 @@ mod first_fit;
 mod least_waste;
 mod overlay;
 mod previous_nodes;
+mod shortfall;
+mod slots;
 mod topology;
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, BinaryHeap},
+};
 
 use allot_bus_schemas::{Placement, PodNeeds, PodPlacement};
 use allot_domain::{
@@ -27,6 +33,7 @@ use allot_domain::{
 };
 pub use least_waste::RequestMix;
 pub use overlay::Overlay;
+pub use shortfall::{Outlook, Shortfall};
 
 use crate::index::{Capacity, Horizon, Host, Pool};
 
@@ -34,6 +41,9 @@ use crate::index::{Capacity, Horizon, Host, Pool};
 const PENALTY_RESERVED_NODE: u8 = 4;
 const PENALTY_DISCOURAGED_NODE: u8 = 2;
 const PENALTY_SPANS_NUMA_NODES: u8 = 1;
+
+/// Scoring a node for least-waste takes about as long as counting its slots this many times.
+const LEAST_WASTE_COST_IN_SLOT_COUNTS: usize = 6;
 
 /// Places the pods of one workload in one pool. Pods are named by their index in the workload.
 #[derive(Clone, Copy)]
@@ -74,6 +84,12 @@ impl<'a> Placer<'a> {
         Self { pool, shape, project, workload, min_gpu_bytes: 0, may_backfill: shape.0.preemptible }
     }
 
+    /// Returns a placer for another workload of the same project and shape.
+    #[must_use]
+    pub fn for_workload(self, workload: WorkloadId) -> Self {
+        Self { workload, ..self }
+    }
+
     #[must_use]
     pub fn without_backfill(self) -> Self {
         Self { may_backfill: false, ..self }
@@ -85,6 +101,21 @@ impl<'a> Placer<'a> {
         self.shape.0.preemptible
             && priority > self.shape.0.priority
             && self.pool.rules.min_runtime == 0
+    }
+
+    /// Estimates what a placement costs, as a number of nodes whose slots are counted. It is next to
+    /// nothing, unless every node that has capacity must be looked at.
+    pub fn placement_effort(&self) -> usize {
+        let pool = self.pool;
+        let counts_for_each_node = if pool.request_mix.is_some() {
+            LEAST_WASTE_COST_IN_SLOT_COUNTS
+        } else if !self.is_single_pod() && !pool.rules.levels.is_empty() {
+            1
+        } else {
+            0
+        };
+        let free_nodes = pool.hosts.len() as u128 * pool.free.gpu() / pool.capacity.gpu().max(1);
+        counts_for_each_node * free_nodes as usize
     }
 
     /// Returns the pods that must start together.
@@ -109,17 +140,32 @@ impl<'a> Placer<'a> {
         batches
     }
 
-    /// Whether the workload would fit if every node of the pool were up and empty.
-    fn fits_empty_pool(&self) -> bool {
-        let pods = self.min_pods();
-        // For a single pod any node will do, so the nodes need not be scored.
-        if let [index] = pods[..]
-            && self.shape.0.required_level.is_empty()
-        {
-            let pod = self.shape.pod(index);
-            return self.pool.hosts.values().any(|host| self.fits_empty_node(host, pod));
+    pub fn is_single_pod(&self) -> bool {
+        self.shape.minimum().len() == 1
+    }
+
+    /// Whether the workload would fit on the nodes that `is_eligible` accepts, if they were up and
+    /// empty.
+    pub fn fits_empty_nodes(&self, is_eligible: impl Fn(&Host) -> bool) -> bool {
+        let mut first_nodes = BTreeSet::new();
+        for role in self.roles() {
+            let found = self.find_slots(role, self.pool.hosts.keys().copied(), |host| {
+                if is_eligible(host) { self.slots(host, role.needs, Horizon::Empty) } else { 0 }
+            });
+            if !found.are_enough {
+                return false;
+            }
+            first_nodes.extend(found.nodes);
         }
-        self.place(&mut Overlay::new(Horizon::Empty), &pods, None).is_some()
+        if self.is_single_pod() {
+            return true;
+        }
+        // The first nodes that have enough slots nearly always do, which saves looking at the rest.
+        let fits = |hosts: Vec<&'a Host>| {
+            self.place(&mut Overlay::new(Horizon::Empty), &self.min_pods(), Some(&hosts)).is_some()
+        };
+        fits(self.pool.hosts_of(first_nodes).collect())
+            || fits(self.pool.hosts.values().filter(|host| is_eligible(host)).collect())
     }
 
     pub fn fits_empty_node(&self, host: &Host, pod: &PodNeeds) -> bool {
@@ -157,10 +203,7 @@ impl<'a> Placer<'a> {
         if !prefers_closeness && self.shape.0.required_level.is_empty() {
             return self.place_all_greedily(overlay, batches, among, Vec::new());
         }
-        match among {
-            Some(hosts) => self.place_by_topology(overlay, batches, hosts.iter().copied()),
-            None => self.place_by_topology(overlay, batches, self.pool.hosts.values()),
-        }
+        self.place_by_topology(overlay, batches, among)
     }
 
     /// Adds every batch to the pods that are `placed` so far. If one does not fit, all pods are
@@ -226,9 +269,13 @@ impl<'a> Placer<'a> {
         if let Some(hosts) = among {
             return hosts.iter().copied().filter_map(scored).collect();
         }
-        // The free-capacity index does not cover `Horizon::Empty`, or the costs of least-waste.
+        // The order of the free-capacity index says nothing about these.
         if overlay.horizon == Horizon::Empty || pool.request_mix.is_some() {
-            return pool.hosts.values().filter_map(scored).collect();
+            return self
+                .hosts_that_might_fit(overlay, needs)
+                .into_iter()
+                .filter_map(scored)
+                .collect();
         }
 
         // The index is out of date for the nodes that the overlay has changed.
@@ -252,19 +299,36 @@ impl<'a> Placer<'a> {
         nodes
     }
 
+    /// Returns nodes among which are all that can take the pod, in no particular order.
+    fn hosts_that_might_fit(&self, overlay: &Overlay, pod: &PodNeeds) -> Vec<&'a Host> {
+        if overlay.horizon == Horizon::Empty {
+            return self.pool.hosts.values().collect();
+        }
+        let unchanged = self.indexed_nodes(pod).filter(|id| !overlay.has_changed(*id));
+        self.pool.hosts_of(overlay.changed_nodes().chain(unchanged)).collect()
+    }
+
     /// Returns the schedulable nodes that have enough GPU free in total, or enough CPU for a pod
     /// without GPUs. The node that the pool's strategy prefers comes first.
-    fn indexed_nodes(&self, pod: &PodNeeds) -> impl Iterator<Item = NodeId> {
+    pub fn indexed_nodes(&self, pod: &PodNeeds) -> impl Iterator<Item = NodeId> + use<'a> {
         let pool = self.pool;
         let (indexes, needed) = if pod.gpu_devices > 0 {
-            // Free fractions are rounded down, by less than a millionth for each device.
-            let gpu = pool.estimate_pod(pod).gpu() as u64;
-            ([Some(&pool.by_free_gpu), None], gpu.saturating_sub(pod.gpu_devices.into()).max(1))
+            ([Some(&pool.by_free_gpu), None], self.min_free_gpu(pod))
         } else {
             let by_cpu = [Some(&pool.cpu_nodes_by_free_cpu), Some(&pool.gpu_nodes_by_free_cpu)];
             (by_cpu, pod.cpu_millicores)
         };
         indexes.into_iter().flatten().flat_map(move |index| index.at_least(needed))
+    }
+
+    /// Returns the least GPU that a node on which the pod fits has free in total.
+    fn min_free_gpu(&self, pod: &PodNeeds) -> u64 {
+        if pod.gpu_devices == 0 {
+            return 0;
+        }
+        // Free fractions are rounded down, by less than a millionth for each device.
+        let gpu = self.pool.estimate_pod(pod).gpu() as u64;
+        gpu.saturating_sub(pod.gpu_devices.into()).max(1)
     }
 
     /// Scores a node for a pod. Returns `None` if the pod cannot go there.

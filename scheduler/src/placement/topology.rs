@@ -10,14 +10,10 @@
 //! it goes up a level, but never above the level that the workload requires. Inside a domain the
 //! pods use as few subdomains as they can.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
-    ops::RangeInclusive,
-};
+use std::{cmp::Reverse, collections::BTreeSet, ops::RangeInclusive};
 
 use allot_bus_schemas::{PodNeeds, PodPlacement};
-use allot_domain::NodeId;
+use allot_domain::{NodeId, workloads::is_fraction};
 
 use super::{Batch, Overlay, Placer, nodes_of};
 use crate::index::Host;
@@ -29,30 +25,25 @@ struct HostSlots<'a> {
     slots: usize,
 }
 
-#[derive(Default)]
-struct Domain<'a> {
-    members: Vec<HostSlots<'a>>,
+/// The nodes of one domain that have slots.
+struct Domain<'a, 'm> {
+    members: &'m [HostSlots<'a>],
     /// The sum of its members' slots.
     slots: usize,
 }
 
-impl<'a> Domain<'a> {
-    /// Splits nodes into their domains at this depth, in the order of their labels.
-    fn split(members: impl Iterator<Item = HostSlots<'a>>, depth: usize) -> Vec<Self> {
-        let mut domains: BTreeMap<&[Option<String>], Self> = BTreeMap::new();
-        for member in members {
-            let domain = domains.entry(&member.host.topology_path[..depth]).or_default();
-            domain.members.push(member);
-            domain.slots += member.slots;
-        }
-        domains.into_values().collect()
+impl<'a, 'm> Domain<'a, 'm> {
+    /// Splits nodes into their domains at this depth, in the order of their labels. The nodes must
+    /// be sorted by their deepest domain.
+    fn split(members: &'m [HostSlots<'a>], depth: usize) -> Vec<Self> {
+        let domains = members.chunk_by(|a, b| a.host.domain_at(depth) == b.host.domain_at(depth));
+        let slots_of = |members: &[HostSlots<'_>]| members.iter().map(|member| member.slots).sum();
+        domains.map(|members| Self { members, slots: slots_of(members) }).collect()
     }
 
-    /// Whether the nodes have the label of this depth. Those that lack it are not known to be near
-    /// each other.
-    fn is_labelled(&self, depth: usize) -> bool {
-        let has_label = |member: &HostSlots<'_>| member.host.topology_path[depth - 1].is_some();
-        depth == 0 || self.members.first().is_some_and(has_label)
+    /// Returns one of its nodes, which has the labels that they all share.
+    fn any_host(&self) -> &'a Host {
+        self.members[0].host
     }
 
     fn hosts(&self) -> Vec<&'a Host> {
@@ -83,14 +74,7 @@ impl<'a> Placer<'a> {
         Some(required..=preferred.max(required))
     }
 
-    /// Returns the nodes of each domain at this depth.
-    pub fn domains_at(&self, depth: usize) -> Vec<Vec<&'a Host>> {
-        let members = self.pool.hosts.values().map(|host| HostSlots { host, slots: 0 });
-        let domains = Domain::split(members, depth);
-        domains.iter().filter(|domain| domain.is_labelled(depth)).map(Domain::hosts).collect()
-    }
-
-    /// Returns the domains in which more pods may join those on `nodes`, the tightest first. `None`
+    /// Returns the domains in which more pods may join those on `nodes`, the deepest first. `None`
     /// stands for the whole pool.
     pub fn domains_around(
         &self,
@@ -136,33 +120,60 @@ impl<'a> Placer<'a> {
         shared
     }
 
-    /// Places a gang in one domain of `hosts`. The first batch decides which.
+    /// Places a gang in one domain, `among` the given nodes or anywhere in the pool. The first
+    /// batch decides which.
     pub(super) fn place_by_topology(
         &self,
         overlay: &mut Overlay,
         batches: &[Batch<'a>],
-        hosts: impl Iterator<Item = &'a Host>,
+        among: Option<&[&'a Host]>,
     ) -> Option<Vec<PodPlacement>> {
         let (main, others) = batches.split_first()?;
-        let members: Vec<_> = hosts
+        let hosts = match among {
+            Some(hosts) => hosts.to_vec(),
+            None => self.hosts_that_might_fit(overlay, main.needs),
+        };
+        let mut members: Vec<_> = hosts
+            .into_iter()
             .map(|host| HostSlots { host, slots: self.count_slots(overlay, host, main) })
+            .filter(|member| member.slots > 0)
             .collect();
+        let deepest = self.pool.rules.levels.len();
+        members.sort_by_cached_key(|member| member.host.domain_at(deepest));
 
         for depth in self.depths()?.rev() {
-            let mut domains = Domain::split(members.iter().copied(), depth);
-            domains.retain(|domain| domain.is_labelled(depth) && domain.slots >= main.pods.len());
+            let mut domains = Domain::split(&members, depth);
+            domains.retain(|domain| {
+                domain.any_host().is_labelled_at(depth) && domain.slots >= main.pods.len()
+            });
             domains.sort_by_key(|domain| domain.slots);
             for domain in domains {
                 let mut placed = Vec::new();
                 self.place_in_domain(overlay, main.needs, &main.pods, &domain, depth, &mut placed);
                 if placed.len() < main.pods.len() {
                     self.unplace(overlay, &placed);
-                } else if let Some(gang) = self.place_nearby(overlay, others, &domain, placed) {
-                    return Some(gang);
+                } else if others.is_empty() {
+                    return Some(placed);
+                } else {
+                    let hosts = self.hosts_beside(domain.any_host(), depth, among);
+                    if let Some(gang) = self.place_nearby(overlay, others, &hosts, placed) {
+                        return Some(gang);
+                    }
                 }
             }
         }
         None
+    }
+
+    /// Returns the nodes in the same domain as `host`, `among` the given ones or in the whole pool.
+    fn hosts_beside(&self, host: &Host, depth: usize, among: Option<&[&'a Host]>) -> Vec<&'a Host> {
+        let number = host.domain_at(depth);
+        match among {
+            Some(hosts) => {
+                hosts.iter().copied().filter(|other| other.domain_at(depth) == number).collect()
+            }
+            None => self.pool.hosts_in_domain(depth, number),
+        }
     }
 
     /// Spreads equal pods over as few subdomains as will hold them, and adds them to `placed`.
@@ -171,7 +182,7 @@ impl<'a> Placer<'a> {
         overlay: &mut Overlay,
         needs: &PodNeeds,
         mut pods: &[u32],
-        domain: &Domain<'a>,
+        domain: &Domain<'a, '_>,
         depth: usize,
         placed: &mut Vec<PodPlacement>,
     ) {
@@ -179,7 +190,7 @@ impl<'a> Placer<'a> {
             placed.extend(self.place_greedily(overlay, needs, pods, Some(&domain.hosts())));
             return;
         }
-        let mut subdomains = Domain::split(domain.members.iter().copied(), depth + 1);
+        let mut subdomains = Domain::split(domain.members, depth + 1);
         subdomains.sort_by_key(|subdomain| Reverse(subdomain.slots));
         while !pods.is_empty() && !subdomains.is_empty() {
             // Take the tightest subdomain that holds all remaining pods, or else the largest.
@@ -194,39 +205,38 @@ impl<'a> Placer<'a> {
     }
 
     /// Adds the gang's other batches to `placed`: in the deepest domains that it already uses if
-    /// they fit there, and otherwise anywhere in `domain`. If that fails too, all pods are taken
+    /// they fit there, and otherwise on any of `hosts`. If that fails too, all pods are taken
     /// out of the overlay.
     fn place_nearby(
         &self,
         overlay: &mut Overlay,
         batches: &[Batch<'a>],
-        domain: &Domain<'a>,
+        hosts: &[&'a Host],
         mut placed: Vec<PodPlacement>,
     ) -> Option<Vec<PodPlacement>> {
-        if batches.is_empty() {
-            return Some(placed);
-        }
         let used_hosts = nodes_of(&placed).filter_map(|id| self.pool.hosts.get(&id));
         let used_paths: BTreeSet<_> = used_hosts.map(|host| &host.topology_path).collect();
-        let hosts = domain.hosts();
         let nearby: Vec<_> =
             hosts.iter().copied().filter(|host| used_paths.contains(&host.topology_path)).collect();
         if let Some(others) = self.place_all_greedily(overlay, batches, Some(&nearby), Vec::new()) {
             placed.extend(others);
             return Some(placed);
         }
-        self.place_all_greedily(overlay, batches, Some(&hosts), placed)
+        self.place_all_greedily(overlay, batches, Some(hosts), placed)
     }
 
     /// Counts how many pods like those of the batch the node could take.
     fn count_slots(&self, overlay: &Overlay, host: &Host, batch: &Batch<'_>) -> usize {
         let pod = batch.needs;
-        if !self.fits(host, overlay.free(host), pod) || !self.admits(host, pod, overlay.horizon) {
-            return 0;
-        }
         // Counting beyond the size of the gang tells a tight domain from a loose one. The count
         // still needs a bound, because a pod may ask for nothing.
         let max_slots = batch.pods.len().max(host.devices.len());
+        let estimate = self.slots_in(host, overlay.free(host), pod, overlay.horizon).min(max_slots);
+        if estimate == 0 || pod.gpu_devices <= 1 || !is_fraction(pod) {
+            return estimate;
+        }
+
+        // How many fractions of several GPUs fit depends on which GPUs each of them gets.
         let mut free = overlay.free(host).clone();
         let mut slots = 0;
         while slots < max_slots && self.fits(host, &free, pod) {

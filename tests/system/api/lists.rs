@@ -108,3 +108,73 @@ fn every_list_in_the_openapi_document_accepts_the_common_parameters() {
         api.get(&format!("{path}?offset=0&limit=1&sortOrder=desc&search=a&at={position}&{period}"));
     }
 }
+
+/// A filter that only the gateway can apply makes it fetch the whole list and page that itself.
+#[test]
+fn a_page_that_the_bus_cuts_out_equals_the_page_of_the_whole_list() {
+    let (cluster, api) = start();
+    cluster.apply("{kind: Cluster, name: east}");
+    cluster.ask("project create far --cluster east");
+    cluster.ask("project create other");
+    for place in ["-p default", "-p other", "-p far --cluster east"] {
+        for name in ["a", "b", "c"] {
+            cluster.ask(&format!("training submit {name} {place} -g 16 -i demo:1"));
+        }
+    }
+    let ids = api.default_project();
+
+    let page = |query: String| {
+        let mut reply = api.get(&format!("/workloads?{query}"));
+        let shown = column(&reply["workloads"], "id");
+        (shown, reply["totalRecords"].take(), reply["next"].take())
+    };
+    let filters = [
+        String::new(),
+        "name==B".to_owned(),
+        "phase==Pending".to_owned(),
+        "phase==Running".to_owned(),
+        format!("projectId=={}", ids.project_id),
+        format!("clusterId=={}", ids.cluster_id),
+    ];
+    for filter in filters {
+        for paging in [
+            "",
+            "limit=4&offset=4",
+            "offset=20",
+            "limit=5&offset=1&sortOrder=desc",
+            "limit=2&sortBy=createdAt&sortOrder=desc",
+        ] {
+            let cut_out = page(format!("{paging}&filterBy={filter}"));
+            assert_eq!(
+                cut_out,
+                page(format!("{paging}&filterBy={filter},name!=x")),
+                "{filter} {paging}"
+            );
+        }
+    }
+    assert_eq!(page("limit=4&offset=4".into()).0.len(), 4);
+    assert_eq!(api.get("/workloads/count?filterBy=name==b")["count"], 3);
+
+    // `training list` filters by kind itself, and `workload list` leaves everything to the bus.
+    for command in ["workload", "training"] {
+        let listed = cluster.ask(&format!("{command} list -A --offset 2 --limit 3"));
+        assert_eq!(column(&listed, "name"), ["c", "a", "b"]);
+    }
+}
+
+#[test]
+fn metrics_leave_out_the_pools_in_which_a_project_has_nothing() {
+    let (cluster, api) = start();
+    for pool in ["used", "unused"] {
+        cluster
+            .apply(&format!("{{kind: NodePool, name: {pool}, label: {{key: k, value: {pool}}}}}"));
+    }
+    cluster.ask("project create team --node-pool used --gpu-quota 1");
+
+    let scrape = api.get("/metrics");
+    let is_quota =
+        |line: &&str| line.starts_with("allot_project_gpus_quota") && line.contains("team");
+    let series: Vec<_> = scrape.as_str().unwrap().lines().filter(is_quota).collect();
+    let has_pool = |pool| series.iter().any(|line| line.contains(&format!("pool=\"{pool}\"")));
+    assert_eq!(["default", "used", "unused"].map(has_pool), [true, true, false]);
+}

@@ -24,7 +24,10 @@ impl Change<'_> {
     pub fn place(&mut self, placement: &Placement) -> Result<(), Corrupt> {
         self.workload.remember_runs(|_| true);
         let Workload { pods, earlier_pods, .. } = &mut *self.workload;
-        append_keeping_last(earlier_pods, pods.drain(..).take(MAX_EARLIER_PODS), MAX_EARLIER_PODS);
+        pods.edit(|pods| {
+            let first_pods = pods.drain(..).take(MAX_EARLIER_PODS);
+            append_keeping_last(earlier_pods, first_pods, MAX_EARLIER_PODS);
+        });
         self.workload.placed_at = self.time;
         self.enter(Stage::Placed)?;
         self.workload.unready_since.get_or_insert(self.time);
@@ -52,16 +55,16 @@ impl Change<'_> {
         }
         let is_evicted = |pod: &Pod| eviction.pods.binary_search(&pod.index).is_ok();
         self.stop_pods(is_evicted)?;
-        for pod in &mut self.workload.pods {
-            if is_evicted(pod) {
-                pod.dropped = true;
+        for index in &eviction.pods {
+            if let Some(position) = self.workload.pods.position_of(*index) {
+                self.workload.pods[position].dropped = true;
             }
         }
         // A pod that the workload has dropped leaves the list once it has ended. Some of these pods
         // may have ended already.
         let is_gone = |pod: &Pod| pod.dropped && !pod.is_live();
         self.workload.remember_runs(is_gone);
-        self.workload.pods.retain(|pod| !is_gone(pod));
+        self.workload.pods.edit(|pods| pods.retain(|pod| !is_gone(pod)));
         Ok(())
     }
 
@@ -107,20 +110,24 @@ impl Change<'_> {
         pod.end = Some(Box::new(ended.end.clone().unwrap_or_default()));
         if pod.dropped {
             self.workload.remember_runs(|pod| pod.index == run.index);
-            self.workload.pods.remove(position);
+            self.workload.pods.edit(|pods| pods.retain(|pod| pod.index != run.index));
         }
         Ok(())
     }
 
     fn add_pods(&mut self, placement: &Placement) -> Result<(), Corrupt> {
         let mut taken = Amounts::ZERO;
-        self.workload.pods.reserve_exact(placement.pods.len());
+        let mut new_pods = Vec::with_capacity(placement.pods.len());
         for placed in &placement.pods {
             let pod = self.put_on_node(placed, placement.attempt)?;
             taken += self.workload.charge_of(&pod);
-            self.workload.pods.push(pod);
+            new_pods.push(pod);
         }
-        self.workload.pods.sort_by_key(|pod| pod.index);
+        self.workload.pods.edit(|pods| {
+            pods.reserve_exact(new_pods.len());
+            pods.append(&mut new_pods);
+            pods.sort_by_key(|pod| pod.index);
+        });
         self.workload.last_attempt = placement.attempt;
         self.workload.pool = Some(PoolId(placement.pool_id));
         self.workload.topology_level = match placement.topology_level.as_str() {
@@ -184,10 +191,11 @@ impl Change<'_> {
 
     /// Finds where a run is in the workload's list of pods.
     fn position_of(&self, run: &PodRun) -> Result<usize, Corrupt> {
-        self.workload
-            .pods
-            .binary_search_by_key(&(run.index, run.attempt), |pod| (pod.index, pod.attempt))
-            .map_err(|_| Corrupt::Missing("a pod of workload", run.workload_id))
+        let pods = &self.workload.pods;
+        match pods.position_of(run.index) {
+            Some(position) if pods[position].attempt == run.attempt => Ok(position),
+            _ => Err(Corrupt::Missing("a pod of workload", run.workload_id)),
+        }
     }
 
     fn update_usage(&mut self, taken: Amounts, released: Amounts) {
