@@ -45,7 +45,7 @@ pub const SWAP: &str = "swap";
 /// other nodes from there.
 pub const SHARED_OUTPUT: &str = "shared-output";
 
-/// The features that a pod can need on any node.
+/// The features that a pod can need. A simulated node that starts no processes reports all of them.
 pub const ALL: [&str; 16] = [
     GANG_NETWORK,
     GIT,

@@ -311,7 +311,8 @@ pub struct Replay {
     /// Stop at this log position or time [default: the end of the log]
     #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     to: Option<Moment>,
-    /// Fail unless the log contains this commit. Give it as an earlier replay or backup printed it
+    /// Fail unless the log contains this commit. Give the position and hash that an earlier replay
+    /// or backup printed
     #[arg(long, value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
     head: Option<LogHead>,
 }

@@ -60,7 +60,8 @@ impl Session {
         self.first_command_id
     }
 
-    /// Whether `--command-id` was given, so that a reply may describe an earlier moment.
+    /// Whether `--command-id` was given. If so, a reply may be the one that was stored when the
+    /// command first ran, and what it says may be out of date.
     pub fn is_repeating(&self) -> bool {
         self.is_repeating
     }

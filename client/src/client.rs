@@ -298,8 +298,8 @@ fn join(all: &mut Answer, mut page: Answer) -> Result<(), Refusal> {
     }
     all.workloads.extend(workloads);
 
-    // Protobuf's merge appends every other list. It skips a field that is 0, so the answer stays
-    // that of the first page's commit.
+    // Protobuf's merge appends every other list. It skips a field that is 0, so the joined
+    // answer keeps the first page's log position and time.
     let lists = Answer { position: 0, time: 0, ..page }.encode_to_vec();
     all.merge(lists.as_slice())
         .map_err(|_| Refusal::unavailable("a page of the answer cannot be read; try again"))

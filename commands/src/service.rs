@@ -196,8 +196,8 @@ async fn stand_by(
         Ok::<_, Damage>(())
     };
     loop {
-        // The lease is claimed only when the whole log has been read. Otherwise this service would
-        // keep a standby that is further along from leading.
+        // The lease is claimed only when the whole log has been read. Otherwise this service could
+        // hold the lease while it catches up, and block another standby that is ready to lead.
         if let Ok(head) = log.head().await {
             while state.head.position < head {
                 apply(&mut state, reader.next().await?)?;
@@ -206,7 +206,7 @@ async fn stand_by(
                 && lease.claim().await == LeaseStatus::Held
                 && log.head().await == Ok(state.head.position)
             {
-                // A restore may have begun since this service did.
+                // A restore may have begun after the check that this service made at its start.
                 match log.refuse_if_half_restored().await {
                     Ok(()) => return Ok(state),
                     Err(refusal) if refusal.is_transient() => {}

@@ -126,7 +126,7 @@ pub fn tidy_finding(finding: &mut Finding) {
     shorten_to_line(&mut finding.remedy);
 }
 
-/// Checks the field `validForSeconds`, and returns it in milliseconds.
+/// Checks that a duration is from 1 second to `max_ms`, and returns it in milliseconds.
 pub fn check_seconds(field: &str, seconds: u32, max_ms: i64) -> Result<i64, Refusal> {
     let duration_ms = i64::from(seconds) * 1000;
     if !(1..=max_ms).contains(&duration_ms) {

@@ -17,7 +17,8 @@ use tokio::{sync::watch, time::timeout};
 
 use crate::{Log, Stored, stream::unreachable};
 
-/// With five replicas, this many consumers miss a given one in about one search of 7,500.
+/// The most consumers that are created in order to reach one server. With five replicas, the chance
+/// that none of them lands on that server is about 1 in 7,500.
 const MAX_PLACEMENTS: usize = 40;
 
 /// A consumer may be given to a server that has died, and then no answer comes.

@@ -1,7 +1,7 @@
 //! Allot's HTTP gateway: sign-in, the REST API, the console and the proxy to workloads.
 //!
-//! The gateway translates between HTTP and the bus. It decides no rule, and it stores no key but
-//! its own. It uses the bus in three ways:
+//! The gateway translates between HTTP and the bus. The services behind the bus decide what each
+//! caller may do. The gateway stores no key but its own, and uses the bus in three ways:
 //!
 //! - It forwards sign-ins and renewals, because someone without credentials cannot reach the bus.
 //! - For the API and the console, it connects as the caller, with the token or cookie they sent.

@@ -52,8 +52,8 @@ pub fn mode() -> Option<Mode> {
 
 /// Returns the path of a file in the folder that the library was loaded from.
 pub fn beside_library(name: &str) -> CString {
-    // Finding the folder takes the loader's lock. It is found only once, for the terms, because
-    // later callers may hold one of this library's locks.
+    // Finding the folder takes the loader's lock. A later caller may hold one of this library's
+    // locks, and could then deadlock, so the folder is found once, when the terms are first read.
     static FOLDER: Once<Vec<u8>> = Once::new();
     let folder = FOLDER.get(|| {
         let mut info = [ptr::null(); 4];

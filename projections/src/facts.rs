@@ -170,7 +170,7 @@ fn flatten_into(fields: &mut Fields, path: String, value: &Value) {
 fn to_text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
-        // Going through `f64` prints 2.0 as "2". Every JSON number converts to one.
+        // Going through `f64` prints 2.0 as "2". Every JSON number converts to an `f64`.
         Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
         other => other.to_string(),
     }

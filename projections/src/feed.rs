@@ -3,8 +3,8 @@
 //! An [`Assignment`] has all that an agent needs to run one pod. After each commit, [`change`]
 //! finds the assignments of a node that were added, changed or removed. The message has the node's
 //! generation, which identifies its set of pods, both before and after the commit, so an agent can
-//! tell that it has missed one. It then asks for all of its assignments, which makes it safe to
-//! lose or repeat a message.
+//! tell that it has missed a message. The agent then asks for all of its assignments, which makes
+//! it safe to lose or repeat a message.
 
 use std::collections::BTreeMap;
 

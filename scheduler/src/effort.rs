@@ -1,11 +1,14 @@
 //! Measuring what searches cost, without a clock.
+//!
+//! The basic step is counting a node's *slots*: how many pods of one kind would fit on the node.
 
 use std::cell::Cell;
 
 /// Choosing the victims on a node takes about as long as counting its slots this many times.
 const UNITS_PER_VICTIM_CHOICE: u64 = 30;
 
-/// The same holds for deciding whether, and when, a project can lose work.
+/// Deciding whether, and when, a project's work can be evicted takes about as long as counting a
+/// node's slots this many times.
 const UNITS_PER_PROJECT: u64 = 3;
 
 /// A count of work. One unit is counting the slots on one node, which takes about 0.15 µs.

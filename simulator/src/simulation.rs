@@ -31,7 +31,8 @@ use crate::{
     step::{Change, Step},
 };
 
-/// This many stay within a command's limit on size, even with quotas in dozens of pools.
+/// How many projects one command applies. This many stay within the limit on a command's size, even
+/// with quotas in dozens of pools.
 const PROJECTS_PER_COMMAND: usize = 50;
 
 /// A step that the cluster refused.

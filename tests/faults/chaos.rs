@@ -27,7 +27,8 @@ enum Fault {
     BusOutage,
     BusFull,
     LeaseVanishes,
-    /// The next writer to publish is struck before it hears of the outcome.
+    /// The next leader that publishes a commit crashes, freezes or is cut off before the stream's
+    /// answer reaches it.
     Ambush,
 }
 

@@ -118,8 +118,8 @@ fn answer(request: &StreamRequest, inbox: u64, world: &mut World) -> Option<Stre
 
 fn publish(position: u64, commit: &Bytes, inbox: u64, world: &mut World) -> Option<StreamAnswer> {
     let World { network, stream, oracle, .. } = world;
-    // The simulated network repeats messages, but TCP does not. A writer relies on that when it
-    // takes a refusal to mean that the commit is not stored.
+    // The simulated network repeats messages, but TCP does not. A writer takes a refusal to mean
+    // that the commit is not stored, so a repeat of a refused publish must be dropped.
     if stream.refused.contains(&inbox) {
         return None;
     }

@@ -102,7 +102,8 @@ impl Process for Users {
             Some(refusal) if refusal.code() == ErrorCode::NoSpace => {
                 network.note("a command was refused for lack of space")
             }
-            // Like a transient refusal, this one does not say what became of the other tries.
+            // This refusal is not checked against the log. Like a transient one, it does not say
+            // whether another try of the same command was applied.
             Some(refusal) if refusal.field == "id" => {
                 network.note("a command's id was refused for its date")
             }

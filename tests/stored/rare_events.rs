@@ -286,8 +286,8 @@ impl Recorder<'_> {
         self.accept(Request::Internal(self.command(json!([{"expire": {}}]))));
     }
 
-    /// Sends one more refused command, and one more failed sign-in, than the writer records singly
-    /// in a minute, so that it writes a summary of each.
+    /// The writer records only so many refused commands and failed sign-ins in a minute, and
+    /// summarizes the rest. This exceeds each limit by one, so that the log gets both summaries.
     fn record_floods(&mut self) {
         let refused = |_| Request::Client {
             login: new_login(),

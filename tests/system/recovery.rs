@@ -169,7 +169,8 @@ fn an_unanswered_command_exits_3_and_its_retry_applies_once() {
     signal(bus_pid, Signal::SIGCONT);
     assert_eq!(unanswered.status.code(), Some(3), "{}", text(&unanswered.stderr));
 
-    // This command does reach the writer, several times over, but its answer comes too late.
+    // The client sends this command several times, and each copy reaches the control service. That
+    // service is frozen, so its answer comes too late.
     signal(control_pid, Signal::SIGSTOP);
     let unanswered = cluster.run("-o json project create second");
     signal(control_pid, Signal::SIGCONT);

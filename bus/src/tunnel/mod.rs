@@ -98,7 +98,8 @@ async fn open_streams<T>(
 impl Tunnel {
     /// Starts the client's end of a tunnel that the services have granted.
     ///
-    /// The tunnel ends when `closing` changes. `closing` is dropped once the agent has been told.
+    /// The tunnel ends when `closing` changes. `closing` is dropped once the agent has been sent
+    /// notice of the end, so the owner of its sender can wait for that before exiting.
     pub async fn start(
         endpoint: &impl Endpoint,
         terms: schemas::Tunnel,

@@ -78,8 +78,8 @@ pub struct Backup {
     /// Only check the backup in the folder. This needs no cluster and changes nothing
     #[arg(long, conflicts_with = "config")]
     verify: bool,
-    /// With --verify, fail unless the backup contains this commit. Give it as an earlier backup or
-    /// replay printed it
+    /// With --verify, fail unless the backup contains this commit. Give the position and hash that
+    /// an earlier backup or replay printed
     #[arg(
         long,
         requires = "verify",
@@ -117,8 +117,8 @@ pub struct Restore {
     /// Stop at this log position or time [default: the backup's end]
     #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     to: Option<Moment>,
-    /// Fail unless the backup contains this commit. Give it as an earlier backup or replay printed
-    /// it
+    /// Fail unless the backup contains this commit. Give the position and hash that an earlier
+    /// backup or replay printed
     #[arg(long, value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
     head: Option<LogHead>,
     /// Add the backup's usage history to that of the running services, and leave the log as it is

@@ -2,7 +2,7 @@
 //!
 //! It starts as a site does after maintenance: every node is cordoned and the whole backlog waits.
 //! A third of the nodes return one by one, and then the rest. Jobs then arrive and end at a steady
-//! rate. Last, the queue grows, and lists of it are timed.
+//! rate. Last, more jobs are queued, and requests that list the workloads are timed.
 
 use std::{
     collections::VecDeque,
@@ -32,13 +32,14 @@ const POLL_INTERVAL: Duration = Duration::from_millis(25);
 #[derive(Args)]
 #[group(id = "busy", conflicts_with = "uniform")]
 pub struct Flags {
-    /// For how many seconds jobs arrive and end. The usage history is written once a minute
+    /// How many seconds the stage lasts in which jobs arrive and end. A stage of over a minute
+    /// includes a write of the usage history, which happens once a minute
     #[arg(long, default_value_t = 75, value_parser = clap::value_parser!(u32).range(1..=3_600))]
     seconds: u32,
     /// How many jobs arrive or end in each second
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..=200))]
     rate: u32,
-    /// Time lists among at least this many workloads
+    /// Submit more jobs until there are this many, before timing the requests that list workloads
     #[arg(
         long,
         value_name = "COUNT",
@@ -52,7 +53,7 @@ pub struct Flags {
     /// Turn on time-based fair share
     #[arg(long)]
     time_based_fair_share: bool,
-    /// Another number gives other projects and jobs
+    /// The seed from which the projects and jobs are generated at random
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }
@@ -154,8 +155,9 @@ impl Load<'_> {
         meter.finish(actions.len(), last_commit_at)
     }
 
-    /// Deletes the oldest job and submits a new one, in turns. Each command is sent at its time,
-    /// whether or not the earlier ones have been answered, so a stall shows in all that it delays.
+    /// Deletes the oldest job and submits a new one, in turns. Each command is sent on schedule,
+    /// whether or not the earlier ones have been answered. So if the cluster stalls, that shows in
+    /// the latency of every command that falls due meanwhile.
     async fn churn(&mut self, seconds: u32, rate: u32) -> anyhow::Result<Stage> {
         let mut actions = Vec::new();
         for number in 0..seconds * rate {

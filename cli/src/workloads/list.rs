@@ -84,7 +84,7 @@ impl List {
     }
 
     async fn print(self, session: &Session, output: Output, family: Family) -> anyhow::Result<()> {
-        // The cluster can cut out the wanted part only if it applies every filter itself.
+        // The cluster can apply `--offset` and `--limit` only if it also applies every filter.
         let filters_here = family != Family::All || self.kind.is_some() || self.framework.is_some();
         let mut window = None;
         if !filters_here && (self.limit.is_some() || self.offset > 0) {

@@ -175,8 +175,8 @@ impl Write for IgnoreBrokenPipe {
     }
 }
 
-/// Describes a workload that was placed at once. Returns `None` if that takes a query, as it does
-/// for a workload that has a URL.
+/// Describes a workload that was placed at once. Returns `None` if the command's result is not
+/// enough for the message, because the workload was not placed or has a URL to look up.
 fn placed_message(workload: &Target, result: &ActionResult) -> Option<String> {
     let placed = result.placed.as_ref()?;
     if result.spec.as_ref()?.served_ports().next().is_some() {

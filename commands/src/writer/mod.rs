@@ -57,7 +57,8 @@ pub struct Term<'a> {
     pub name: &'a str,
     /// If the log is empty, this public key becomes the first administrator's login.
     pub admin_login: &'a str,
-    /// If this is set and the log is not empty, `admin_login` is made an administrator's again.
+    /// If this is set and the log is not empty, the user `admin` is made an administrator again,
+    /// and gets `admin_login` as a login.
     pub restore_admin: bool,
     pub sealer: Arc<Sealer>,
     /// A secret that all writers of the log share. It salts the digests of commands, which may hold

@@ -92,7 +92,8 @@ impl Record {
 pub struct Setup {
     pub(super) layout: Layout,
     pub(super) record: Record,
-    /// Whether hollow nodes send made-up samples of their use, as a load for the services.
+    /// Whether hollow nodes, which only pretend to run pods, send made-up measurements of their
+    /// resource usage, to put load on the services.
     pub hollow_nodes_send_samples: bool,
     _lock: File,
 }

@@ -50,8 +50,8 @@ impl<'a> Attempt<'a> {
     ) -> Result<Self, Refusal> {
         let id = find_object(state, asker, cluster, object)
             .map_err(|refusal| refusal.within("object"))?;
-        // `permission_scope_of` gives the type of permission that protects an object, and the scope in which
-        // it is checked. Only the account itself has none.
+        // `permission_scope_of` gives the type of permission that protects an object, and the scope
+        // in which it is checked. Only the account itself has none.
         let (noun, scope) = state.permission_scope_of(id).unwrap_or((Noun::Tenant, 0));
         let workload = state.workloads.get(&WorkloadId(id));
         let action = action.trim().to_ascii_lowercase();

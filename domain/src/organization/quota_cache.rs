@@ -1,7 +1,7 @@
-//! What checking a quota needs to know about a whole pool, kept for the length of one command.
+//! Caches each pool's capacity and its projects' quotas for the quota checks of one command.
 //!
-//! Reading it takes a look at every node and every project. A command that applies hundreds of
-//! projects would otherwise do that for each of them, and hold up all other commands meanwhile.
+//! Computing them means scanning every node and every project. Without the cache, a command that
+//! applies hundreds of projects would repeat that scan for each, and hold up all other commands.
 
 use std::collections::BTreeMap;
 
@@ -31,7 +31,8 @@ impl QuotaCache {
         }
     }
 
-    /// Moves on to the state after a change to one project, or else to a department.
+    /// Brings the cache up to date with `state`, in which one project or department has changed.
+    /// `changed` is that project, or `None` for a department, whose quotas are not cached.
     pub(super) fn advance(&mut self, state: &State, changed: Option<&Project>) {
         self.last_event_id = state.last_event_id;
         let Some(project) = changed else { return };

@@ -167,8 +167,8 @@ impl Setting {
 
     /// Refuses an amount of memory that is so small that its unit must have been left off.
     pub fn check_memory(&self) -> Result<(), Refusal> {
-        // The quantities in these fields are not memory. An extended resource's may be a plain
-        // count.
+        // The quantities in these fields are not memory. The quantity of an extended resource may
+        // be a plain count.
         if self.field == "compute.extendedResources" || self.field == "storage.pvc" {
             return Ok(());
         }

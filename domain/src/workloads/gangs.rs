@@ -110,8 +110,8 @@ fn seed_of(workload: &Workload) -> u32 {
 }
 
 /// Returns whether MPI's workers run a program of their own, instead of just waiting for the
-/// launcher. `sshd` does not count as such a program, because the launcher has another way into the
-/// workers.
+/// launcher. `sshd` does not count as such a program, because the launcher starts processes in the
+/// workers through a program that Allot provides, and not through SSH.
 fn workers_have_program(workload: &Workload) -> bool {
     let command_line = |spec: &WorkloadSpec| [spec.command.clone(), spec.args.clone()].concat();
     let Some(launcher) = &workload.submitted.master_spec else { return false };

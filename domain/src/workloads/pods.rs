@@ -1,8 +1,9 @@
 //! The list of a workload's pods.
 //!
-//! A command changes a copy of the workload, and a gang has a report for each of its pods. If the
-//! copy included every pod, a gang would cost the square of its size. So all pods but the first few
-//! are kept in chunks, which the copies share until one changes.
+//! Each command works on its own copy of the workload, and agents send a report about each pod of a
+//! gang (a group of pods that start together). If every copy duplicated all the pods, handling a
+//! gang's reports would take time quadratic in its size. So all pods but the first few are kept in
+//! chunks, and the copies share each chunk until a pod in it changes.
 
 use std::{
     ops::{Index, IndexMut},
@@ -13,7 +14,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, ser::SerializeSeq}
 
 use super::Pod;
 
-/// With this size, copying one chunk takes about as long as sharing the chunks of the largest gang.
+/// Changing a pod in a copy of the workload clones a pointer to every chunk, and the pods of one
+/// chunk. With this size, the two take about equally long for the largest gang.
 const PODS_PER_CHUNK: usize = 32;
 
 /// Pods in the order of their indexes. A *position* counts from 0, and differs from the pod's index

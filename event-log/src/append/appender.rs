@@ -171,7 +171,8 @@ impl Appender {
             return self.retry(RETRY_DELAY);
         };
         self.signs_of_full += 1;
-        // A replica says only once that it is at its limit, and then stops leading.
+        // One `AtLimit` is enough. A NATS server reports only once that it has reached its storage
+        // limit, and then stops being the stream's leader.
         let is_full = sign == Sign::AtLimit || self.signs_of_full >= FAILURES_THAT_SHOW_FULL;
         if !is_full {
             return self.retry(RETRY_DELAY);

@@ -56,7 +56,8 @@ export async function overviewPage() {
 
   // A series adds up the charted projects, and a sum of utilizations means nothing.
   const hasUtilization = chartedIds.length === 1;
-  // The log holds no measurements, so a past moment takes the means of the chart's last time step.
+  // The log holds no GPU measurements, so for a past moment the tiles show the averages from the
+  // chart's last time step.
   const pastSamples = view.at && hasUtilization ? series.points.at(-1) : {};
 
   const isPartial = usages.length > chartedIds.length;

@@ -131,7 +131,8 @@ function tick({ position, message, isBad }) {
 }
 
 function timeField() {
-  // While the user is in the field, the time of the commit that it led to must not overwrite it.
+  // Entering a time goes to a commit, whose own time may differ. While the field has the focus, it
+  // keeps the time that the user entered.
   const hasFocus = document.activeElement?.matches("[type=datetime-local]");
   if (!hasFocus) timeFieldValue = formatTime(view.timeMs).replace(" ", "T");
   return h("input", {

@@ -36,8 +36,8 @@ struct OrgUnit {
     allocated_gpus: f64,
     /// The value to send as `expectedVersion`.
     version: u64,
-    /// Only in the reply to a change. The warnings name quotas that promise too much, and limits
-    /// that are below what is already allocated.
+    /// Only in the reply to a change. The warnings name quotas that add up to more than their
+    /// department or pool has, and limits that are below what is already allocated.
     warnings: Vec<String>,
 }
 

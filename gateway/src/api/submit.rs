@@ -69,7 +69,7 @@ pub struct NewManifest {
     metadata: Metadata,
     /// A Kubernetes object, or one of Allot's manifests.
     manifest: Option<Unread>,
-    /// Instead of `manifest`: the same as YAML or JSON text, in Base64.
+    /// The manifest as YAML or JSON text, encoded in Base64. Give either this or `manifest`.
     manifest_base64_encoded: Option<String>,
 }
 

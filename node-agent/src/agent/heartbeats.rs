@@ -2,7 +2,8 @@
 //!
 //! Each reply gives the interval to the next heartbeat, which grows with the size of the cluster.
 //! After a heartbeat that got no reply, the next one follows at the default interval. The control
-//! service counts a node's silence on that assumption, so jitter may only make a heartbeat early.
+//! service relies on these intervals when it decides that a node has fallen silent, so jitter may
+//! make a heartbeat early, but never late.
 
 use allot_bus_schemas::{HeartbeatReply, Refusal, limits::HEARTBEAT_MS};
 use fastrand::Rng;

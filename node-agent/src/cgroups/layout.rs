@@ -13,8 +13,8 @@ use super::{Cgroup, DeviceNumber, Hierarchy, write};
 /// agent moves into a child of this name.
 const AGENT_LEAF: &str = "allot-agent";
 
-/// The controllers to enable for pods in version 2. The GPU driver keeps its limits on memory in
-/// `dmem`, where the kernel has that.
+/// The controllers to enable for pods in version 2. If the kernel has the `dmem` controller, the
+/// GPU driver uses it to limit GPU memory.
 const WANTED_CONTROLLERS: [&str; 5] = ["cpu", "cpuset", "dmem", "memory", "pids"];
 
 /// The hierarchies in which this agent can create cgroups.

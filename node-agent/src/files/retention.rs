@@ -40,7 +40,7 @@ const DELETIONS_PER_COMMAND: usize = 200;
 
 #[derive(Clone)]
 enum Content {
-    /// In format version 1, a run's folder also holds its working directory.
+    /// A run's folder. If Allot 0.1.0 created it, it also holds the run's working directory.
     Run {
         folder: Folder,
         has_files: bool,

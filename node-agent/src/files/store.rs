@@ -75,7 +75,7 @@ impl Store {
         }
     }
 
-    /// In format version 1, a run's working directory or upload is `work/` in the run's own folder.
+    /// Allot 0.1.0 kept a run's working directory or upload as `work/` in the run's own folder.
     fn migrate_from_run_folder(&self, name: &str, key: RunKey) -> io::Result<Option<FilesFolder>> {
         let run_folder = Pods::folder_in(&self.home, key);
         let old = FilesFolder::at(run_folder.path()).part(Part::Work);

@@ -7,8 +7,8 @@
 
 use std::cmp::Reverse;
 
-/// A pod that uses less than its request is assumed to want at least the GPU's memory divided by
-/// this number next. Without that much free, its use could not begin to grow.
+/// The headroom is the GPU's memory divided by this number. That much is kept free for a pod that
+/// uses less than its request, because its use could not begin to grow on a full GPU.
 const HEADROOM_DIVISOR: u64 = 20;
 
 /// A pod with a fraction of the GPU. All amounts are bytes.

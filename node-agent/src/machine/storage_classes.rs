@@ -147,7 +147,7 @@ pub fn folder_of(class: &Path, volume: &Volume) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
-/// Migrates a volume from format version 1, which ran all members of a project under the project's
+/// Migrates a volume from Allot 0.1.0, which ran all members of a project under the project's
 /// id as both UID and GID. In later versions members have only the GID in common, so the group gets
 /// the rights that the owner has.
 fn share_with_project_groups(volume: &Path) {

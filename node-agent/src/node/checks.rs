@@ -36,8 +36,8 @@ pub fn exposed_identity(identity: &Identity) -> Option<Finding> {
     ))
 }
 
-/// Checks that only the agent's user can write in the folder for copies of output. Anyone who can
-/// could leave a link there, through which the agent would write and read as root.
+/// Checks that only the agent's user can write in the `--copy-output-to` folder. Otherwise another
+/// user could leave a link there, through which the agent would write and read as root.
 pub fn exposed_copies(settings: &Settings) -> Option<Finding> {
     let folder = settings.copy_output_to.as_ref()?;
     if mode_of(folder)? & 0o022 == 0 {

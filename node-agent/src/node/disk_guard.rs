@@ -2,9 +2,10 @@
 //!
 //! When the disk runs short, the guard looks for a pod that is filling it: one whose recently
 //! written files account for much of the space that was recently used up. If that pod takes more
-//! space than the results of all finished pods together, no results are deleted for it. The pod is
-//! left to run until the disk is full, and is then killed, and the files that it wrote last are
-//! deleted. Otherwise the oldest finished results are deleted, each with an event that says so.
+//! space than the results (the output and files) of all finished pods together, those results are
+//! kept. The pod is left to run until the disk is full, and is then killed, and the files that it
+//! wrote last are deleted. Otherwise the oldest finished results are deleted, each with an event
+//! that says so.
 
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},

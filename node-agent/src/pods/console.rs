@@ -67,8 +67,8 @@ impl Console {
         unlockpt(&master)?;
         resize(&master, size, None);
         let slave = ioctl_tiocgptpeer(&master, flags)?;
-        // A terminal merges errors into the output, so the shim reads them from a pipe that has
-        // already ended.
+        // A terminal merges standard error into standard output. So the shim's `stderr` is a pipe
+        // without a writer, which reads as empty.
         let (ended_pipe, _) = io::pipe()?;
         Ok(Self {
             shim: Streams { stdin: master.try_clone()?, stdout: master, stderr: ended_pipe.into() },

@@ -8,7 +8,7 @@
 //! | `lock` | The shim's process id, once it handles SIGTERM. It is locked while the shim lives |
 //! | `state.pb` | How far the shim has got |
 //! | `killed.pb` | Why the agent last killed one of the pod's processes |
-//! | `idle` | Exists if the pod's GPUs have been idle for as long as they may be |
+//! | `idle` | Exists if the pod's GPUs have been idle for as long as its idle limit allows |
 //! | `swapped` | The processes whose GPU memory is in host memory, or may be |
 //! | `network.N` | Exists if that network is attached, or may be |
 //! | `output.N` | The output, in segments |

@@ -16,7 +16,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use super::launch::Launch;
 
 /// The group as which git fetches repositories. Only this group may pass through to the mount
-/// points. The number is just below the ids of projects.
+/// points. The number is just below the range of UIDs and GIDs that Allot assigns.
 pub const FETCHER_GID: u32 = 1_879_999_999;
 
 /// A typed `None`, for the optional arguments of `mount`.

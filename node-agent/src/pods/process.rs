@@ -126,7 +126,8 @@ pub fn spawn_exec(pod: &Pod, entry: &Entry, stdin: &OwnedFd, streams: Streams) -
     } else {
         (streams.stdin, stdin.try_clone()?)
     };
-    // The command is dropped with this statement, so the write below fails if the helper has died.
+    // The `Command` holds the shim's copy of `entry_reader`, and is dropped at the end of this
+    // statement. The helper is then the only reader, so the write below fails if it has died.
     let child = Helper::EnterPod { folder: pod.folder.path().to_owned() }
         .command()
         .env_clear()

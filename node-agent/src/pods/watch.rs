@@ -121,7 +121,8 @@ async fn wait_for_shim(folder: &Folder, shim: Option<&mut Shim>, shim_wrote: &No
         while socket.read_u8().await.is_ok() {
             shim_wrote.notify_one();
         }
-        // The shim's lock may last an instant longer than its socket, which would cost a poll.
+        // A shim that ends may release its lock an instant after it closes its socket. Checking for
+        // the exit record first avoids sleeping for a whole poll interval in the loop below.
         if folder.exit().is_some() {
             return;
         }

@@ -90,7 +90,8 @@ fn move_processes(direction: Direction, pids: &[i32]) -> anyhow::Result<()> {
     let cuda = Cuda::start()?;
     let final_state = match direction {
         Direction::Out => {
-            // A lock times out if the process's work waits for another that is locked already.
+            // Locking a process times out if its GPU work is waiting for another process that is
+            // already locked. All processes are then unlocked, and the locking starts again.
             while let Err(error) = step_all(&cuda, &LOCK, pids) {
                 if !is_status(&error, NOT_READY) {
                     return Err(error);

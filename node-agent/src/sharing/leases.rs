@@ -7,8 +7,7 @@
 //! Kernels cannot be interrupted, so a lease that has expired *drains*: the pod is charged until
 //! all that it launched has run. A pod that overruns owes that time in the next plan, and the pods
 //! that it kept waiting are owed the same. Under fair time slicing, a pod without credit may also
-//! have the
-//! *spare* time that no pod with credit wants.
+//! have the *spare* time that no pod with credit wants.
 //!
 //! All times and credits are seconds.
 

@@ -3,6 +3,7 @@
 //! One task reads the log, turns each event into an entry, and writes the entries in batches. Each
 //! batch also stores the last commit that it covers, so after a crash indexing resumes from there.
 //! The events themselves stay in the log, so an index that is damaged or outdated is just rebuilt.
+//! [`index`] explains the blocks, volumes, pages, postings and terms in this table.
 //!
 //! | Key | Value |
 //! |---|---|

@@ -72,7 +72,8 @@ impl Sources {
 
 fn object_ids(state: &State) -> impl Iterator<Item = u64> {
     std::iter::once(ACCOUNT)
-        // Clusters, assets, users roles and the like each have a stamp: who created them, and when.
+        // Clusters, assets, users, roles and the like each have a stamp, which says who created
+        // them and when.
         .chain(state.stamps.keys().copied())
         .chain(state.departments.keys().map(|id| id.0))
         .chain(state.projects.keys().map(|id| id.0))

@@ -16,8 +16,8 @@ use sha2::{Digest, Sha256};
 use super::as_of;
 use crate::lock;
 
-/// Collecting the addresses visits every pod, and every node that has a pod on an extra network
-/// asks each second. So the result is shared for this long.
+/// How long the collected addresses are reused. Collecting them visits every pod in the state, and
+/// each node that has a pod on an additional network asks for the map once a second.
 const CACHE_LIFETIME: Duration = Duration::from_millis(250);
 
 #[derive(Default)]

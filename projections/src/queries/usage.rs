@@ -59,7 +59,8 @@ impl Sources {
                 Some(moment::Kind::Time(time)) => time.min(wall_clock()),
                 Some(moment::Kind::Position(_)) => state.head.time,
             };
-            // Samples of a past moment are not kept, so it has only what the state knows.
+            // The agents' samples are not kept, so a survey of a past moment has only the metrics
+            // that come from the state.
             let no_samples = BTreeMap::new();
             Ok(query.views(Survey::take(state, &no_samples, Detail::All, time)))
         })?;

@@ -43,7 +43,8 @@ impl<'a> WorkloadList<'a> {
             return Ok(self.add_views(wanted, page, answer));
         };
 
-        // Finding the workloads is cheap. Only those in the window get a view, which is not.
+        // Finding the workloads is cheap, but building their views is costly. So only those in the
+        // requested window (an offset and a limit) get a view.
         let mut wanted: Vec<_> = wanted.collect();
         answer.total = wanted.len() as u64;
         if newest_first {
@@ -109,7 +110,7 @@ impl<'a> WorkloadList<'a> {
                 view.estimated_start_at = explainer.estimate_start(first_waiting);
             }
             let mut pods = (0..).zip(views::pods(state, workload)).skip(first_pod as usize);
-            // One pod always goes in, so that paging advances even if the spec alone fills the page.
+            // One pod always goes in, so paging advances even if the spec alone fills the page.
             if let Some((_, pod)) = pods.next() {
                 view.pods.push(page.take(pod));
             }

@@ -35,7 +35,8 @@ const OFFERS_SUBJECT: &str = "allot.usage.offer";
 const STREAM: &str = "ALLOT_USAGE";
 const RESTORED_SUBJECT: &str = "allot.usage.restored";
 
-/// JetStream's replies encode a chunk in a third more bytes, which is still within the bus's 1 MiB.
+/// JetStream returns a stored chunk in base64, which makes it a third larger. A chunk of this size
+/// then still fits in the bus's limit of 1 MiB for a message.
 const CHUNK_BYTES: usize = 512 * KIB;
 
 /// An offer is a service's reply to a backup. A service that is up sends it from memory.

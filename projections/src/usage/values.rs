@@ -82,7 +82,7 @@ impl Values {
 
     fn combine(&mut self, more: Total) {
         match self.0.iter_mut().find(|total| total.metric == more.metric) {
-            // Several GPUs have been idle only since the last of them did something.
+            // A group of GPUs is idle only while all are, so its idle time is the shortest one.
             Some(total) if more.metric == Measure::GpuIdleSeconds => {
                 total.sum = total.sum.min(more.sum);
             }

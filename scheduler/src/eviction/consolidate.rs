@@ -87,7 +87,8 @@ impl Preemptor<'_> {
             })
         };
         let mut hosts: Vec<_> = hosts.into_iter().filter(gains_slots).collect();
-        // The best nodes of the whole pool need not be in one domain.
+        // The list is cut only if the workload may go anywhere in the pool (depth 0). If it must
+        // stay in one topology domain, the nodes with the most GPU free may be in different ones.
         if placer.required_depth() == Some(0) {
             hosts.sort_by_cached_key(|host| Reverse(host.free_gpu(host.free(Horizon::Later))));
             hosts.truncate(MAX_SPARE_NODES + placer.shape.minimum().len());

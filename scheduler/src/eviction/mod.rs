@@ -80,7 +80,8 @@ impl Preemptor<'_> {
     /// Returns the cheapest plan found among those that `mode` allows.
     pub fn plan(&self, mode: Mode) -> Option<Plan> {
         let policy = Policy::new(self, mode)?;
-        // A single pod's search reaches the nodes in order of their victims, and often stops early.
+        // A single pod with no required topology level needs no `Prospects`. Its search visits the
+        // nodes with the most expendable work first, and often stops early.
         if self.placer.is_single_pod() && self.placer.required_depth() == Some(0) {
             return self.search(&policy, None, &BTreeSet::new()).map(Search::into_plan);
         }

@@ -14,7 +14,8 @@ use crate::index::Update;
 pub struct Plan {
     /// Where the preemptor (the waiting workload) starts once the victims have stopped.
     pub placement: Placement,
-    /// An eviction that lists `pods` takes only those from an elastic workload.
+    /// An eviction that lists `pods` shrinks an elastic workload by those pods. One that lists none
+    /// stops the whole workload.
     pub evictions: Vec<Eviction>,
     /// Where the victims of a consolidation start again.
     pub relocations: Vec<Placement>,
@@ -70,11 +71,14 @@ impl Search<'_> {
         evictions
     }
 
-    /// A node can be reserved for a workload that has waited long, the reservation's owner. Another
-    /// workload's pod there is backfill (`guest_of`), which the owner may evict, unless it replaces
-    /// a pod that was not backfill. Otherwise the eviction would hand that pod's capacity to the
-    /// reservation's owner. Replacing backfill earns no such exception, or the owner could be kept
-    /// waiting for ever.
+    /// Clears the backfill mark (`guest_of`) of the preemptor's pods if the preemptor evicts a pod
+    /// that is on the same reservation's nodes and is not backfill.
+    ///
+    /// A node can be reserved for a workload that has waited long, the reservation's owner. A pod
+    /// of another workload that starts there is normally backfill, which the owner may evict. If
+    /// the mark stayed in this case, the owner would gain capacity that it could not have taken
+    /// from the evicted pod. A preemptor that evicts only backfill keeps the mark, or the owner
+    /// could be kept waiting for ever.
     fn inherit_standing_on_reserved_nodes(&mut self) {
         let hosts = &self.preemptor.placer.pool.hosts;
         let mut owners = BTreeSet::new();

@@ -152,7 +152,8 @@ pub struct Policy<'a> {
     pub queues: Queues<'a>,
     /// Whether the preemptor's project stays within its fair share with the request.
     is_entitled: bool,
-    /// The projects that can lose work before anything is evicted, in the order in which they do.
+    /// The projects that have evictable work at the start of the search, in the order in which
+    /// victims are taken from them.
     victim_projects: Rc<Vec<VictimProject<'a>>>,
     /// The position of each project in `victim_projects`, by its id.
     project_order: Rc<BTreeMap<u64, usize>>,
@@ -178,7 +179,8 @@ impl<'a> Policy<'a> {
         }
     }
 
-    /// Like [`Self::new`], if only these projects might lose work, backfill aside.
+    /// Like [`Self::new`], but looks for victims only in these projects. Backfill on the
+    /// preemptor's reserved nodes may still be evicted, whichever project it is from.
     pub fn among(
         preemptor: &'a Preemptor<'a>,
         mode: Mode,

@@ -3,6 +3,9 @@
 //! Choosing the victims on a node is costly. Counting the slots that the node would have if all of
 //! its evictable work were gone is cheap. A search that would otherwise choose victims on every
 //! node counts first, and then keeps to the nodes and the topology domains that have enough slots.
+//!
+//! A *slot* is capacity for one pod of the waiting workload. Slots are counted separately for each
+//! *role*, which is a kind of pod in the workload, such as its master or its workers.
 
 use std::collections::{BTreeMap, BTreeSet};
 

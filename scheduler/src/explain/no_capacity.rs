@@ -188,7 +188,7 @@ fn try_placing(placer: Placer<'_>, needs: &Needs, horizon: Horizon) -> Option<Ve
     placer.place(&mut Overlay::new(horizon), &placer.min_pods(), None)
 }
 
-/// Returns the resource to give figures in when no other one stands out.
+/// Returns the resource that a message reports by default: GPU, or CPU if the request has no GPUs.
 fn main_resource(request: &Amounts) -> Resource {
     if request.gpu() > 0 { Resource::Gpu } else { Resource::Cpu }
 }

@@ -11,8 +11,8 @@ use crate::placement::{Placer, Shortfall};
 
 #[derive(Clone, Default)]
 pub struct Failures {
-    /// These five are proofs of too few slots, one for each kind of
-    /// [`Outlook`](crate::placement::Outlook).
+    /// These five record that the nodes had too few slots (places for one pod) for the workload.
+    /// There is one for each kind of [`Outlook`](crate::placement::Outlook).
     pub now: Option<Shortfall>,
     pub later: Option<Shortfall>,
     pub after_backfill: Option<Shortfall>,
@@ -48,12 +48,13 @@ pub struct FailedSearch {
 /// Whose work a search for victims depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
-    /// The workload is not entitled, so it can only preempt in its project.
+    /// The workload would take its project beyond its fair share, so it can preempt only work of
+    /// the same project.
     Project,
     /// The same, but its department's limit is in the way too.
     ProjectUnderDepartmentLimit,
-    /// Its project is entitled and its department is not, so it can reclaim only from the
-    /// department's other projects.
+    /// The workload fits in its project's fair share but not in its department's, so it can reclaim
+    /// only from the department's other projects.
     Department,
     Pool,
 }
@@ -67,7 +68,9 @@ impl Reach {
             }
             return Self::ProjectUnderDepartmentLimit;
         }
-        // Whether a finite quota of CPU or memory may reclaim depends on what the pool has free.
+        // A project with a finite quota of CPU or memory may reclaim that resource from queues with
+        // an unlimited quota, but only while the pool is short of it. Its search therefore depends
+        // on the whole pool.
         let has_finite_quota = [Resource::Cpu, Resource::Memory]
             .into_iter()
             .any(|resource| project.terms.quota[resource] != UNLIMITED);
@@ -108,7 +111,8 @@ impl FailedSearch {
         {
             return true;
         }
-        // A plan can also use free capacity on a node that has none of the work within its reach.
+        // An eviction plan can also use free capacity on nodes that have no possible victims, so a
+        // node that has gained capacity could change the outcome too.
         let Some(gained) = pool.gains.since(self.gains_seen) else { return true };
         let needed_gpu = placer.smallest_pod_gpu();
         let with_enough = gained.filter(|gain| gain.free_gpu >= needed_gpu).map(|gain| gain.node);

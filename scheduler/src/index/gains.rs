@@ -12,8 +12,8 @@ use super::{Horizon, Host};
 /// Reading more entries than this takes about as long as searching afresh.
 const MAX_ENTRIES: usize = 1_024;
 
-/// A node as it was when it gained capacity. This is enough to pass over most gains without looking
-/// at the node, because it can have no more to offer until it gains again.
+/// A node as it was when it gained capacity. A waiting workload can skip most gains from this
+/// summary alone, because the node cannot have more to offer until its next gain.
 #[derive(Clone, Copy, Default)]
 pub struct Gain {
     pub node: NodeId,

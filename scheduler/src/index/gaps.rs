@@ -1,12 +1,13 @@
 //! How the free GPU memory of a pool is scattered, and what moving pods could make of it.
 //!
 //! On a full site the gaps that fractions leave add up to many GPUs, although no whole GPU can be
-//! had from them. These figures tell consolidation so before it searches.
+//! had from them. Consolidation, which moves pods to free whole GPUs, reads these figures to skip a
+//! search that cannot succeed.
 //!
 //! A pod that moves must go into a gap that holds it, or else onto a GPU that is wholly free. So
-//! emptying a GPU uses up one free GPU, less whatever its fractions can leave in gaps. That
-//! difference is the GPU's *saving*. A request for more whole GPUs than are free can be met only if
-//! the savings on its nodes make up for the rest.
+//! emptying one GPU frees all of its memory, but its pods that fit in no gap take up memory on free
+//! GPUs. The net gain is that GPU's *saving*. A request for more whole GPUs than are free can be
+//! met only if the savings on the nodes that it would use cover the missing GPUs.
 //!
 //! The figures are in bytes, so they apply only to a pool whose GPUs are all of one size.
 
@@ -141,7 +142,8 @@ impl<'a> Gaps<'a> {
             return 0;
         }
         let taken = host.residents.iter().map(|resident| resident.occupies.gpu_bytes[gpu] as u64);
-        // What is taken and not by a resident is held for a workload that is about to start.
+        // Memory that is neither free nor used by a resident (a running preemptible pod) is held
+        // for a workload that is about to start, so it cannot be moved.
         let free_bytes = host.free(Horizon::Later).gpu_bytes[gpu];
         let is_all_residents =
             taken.clone().sum::<u64>() as i64 + free_bytes >= self.gpu_bytes as i64;

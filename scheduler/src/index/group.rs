@@ -26,7 +26,8 @@ pub struct Groups {
     pub by_id: BTreeMap<GroupId, Group>,
     ids: BTreeMap<ProjectId, BTreeMap<Arc<Needs>, GroupId>>,
     by_alertness: BTreeSet<(Alertness, GroupId)>,
-    /// The groups that may have a search for victims to repeat after any change.
+    /// The groups whose last search for victims failed. Any change may make that search worth
+    /// repeating.
     pub searchers: BTreeSet<GroupId>,
     /// The groups that the next round must look at in any case, because it is not known yet
     /// what they are waiting for.
@@ -34,8 +35,8 @@ pub struct Groups {
     last_id: GroupId,
 }
 
-/// Says which changes outside its project could help a group. Lower values mean more
-/// changes.
+/// Says which changes outside a group's project could let the group start. The variants sort from
+/// the group that any change could help to the group that none could.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Alertness {
     Always,
@@ -157,7 +158,7 @@ impl Group {
     }
 
     /// Returns each feasible choice, with a placer and the group's reservation. The placer may use
-    /// every node that any of the members may, so what is proved with it holds for them all.
+    /// every node that any of the members may, so if it finds too little capacity, no member fits.
     pub fn feasible_choices_mut<'a>(
         &'a mut self,
         pools: &'a BTreeMap<PoolId, Pool>,
@@ -250,7 +251,8 @@ impl Groups {
                 choice.failures = Failures::default();
             }
         }
-        // A new group starts out alert, and so does one whose proofs may not cover this member.
+        // The next round must look at a group that had no other ready member, and at one that has
+        // gained a reservation, because no recorded failure covers this workload.
         if group.ready.len() <= 1 || workload.reservation.is_some() {
             self.by_alertness.remove(&(mem::replace(&mut group.alertness, Alertness::Always), id));
             self.by_alertness.insert((Alertness::Always, id));

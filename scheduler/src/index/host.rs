@@ -52,7 +52,7 @@ pub struct Resident {
     pub priority: u32,
     /// When its workload was placed.
     pub placed_at: Time,
-    /// The workload whose reserved node it only uses in the meantime.
+    /// If the pod is backfill on a reserved node, the waiting workload that has reserved the node.
     pub backfill_for: Option<WorkloadId>,
     pub has_fraction: bool,
     /// What it counts for, in millionths of a GPU.
@@ -147,7 +147,7 @@ impl Host {
         depth == 0 || self.topology_path[depth - 1].is_some()
     }
 
-    /// Whether the two could hold the same pods if both were up, open and empty.
+    /// Whether the two could hold the same pods if both were up, uncordoned and empty.
     pub(super) fn is_same_machine(&self, other: &Self) -> bool {
         let (node, other) = (&self.node, &other.node);
         node.pool == other.pool
@@ -290,9 +290,9 @@ impl Host {
         has_gained_capacity
     }
 
-    /// Whether a new resident stands on capacity that was not free: capacity that was held for it,
-    /// or that of a pod which has ended meanwhile. Evicting it would yield what could not be had
-    /// before.
+    /// Whether a new resident occupies capacity that was not free at the last count, because that
+    /// capacity was held for it or belonged to a pod that has since ended. Evicting the resident
+    /// would then free capacity that no earlier search could count on.
     fn has_gained_victims(&self, residents: &[Resident], free_later: &Capacity) -> bool {
         let mut were_free = free_later.clone();
         let mut earlier: SmallVec<[&Resident; 16]> = self.residents.iter().collect();

@@ -176,9 +176,9 @@ impl Pool {
         }
     }
 
-    /// Returns the caps (quotas and limits) that apply to such a workload in this project. The
-    /// quotas come before the limits, because they cap only non-preemptible work, so no eviction
-    /// can help with them.
+    /// Returns the caps (quotas and limits) that apply to such a workload in this project. Quotas
+    /// are listed first, so that a caller finds an exceeded quota before an exceeded limit. No
+    /// eviction can help with a quota, because it caps only non-preemptible work.
     pub fn caps(
         &self,
         project: ProjectId,

@@ -1,8 +1,9 @@
 //! A bound on the work that a pool spends on repeating searches for victims that have failed.
 //!
-//! This is a token bucket, in the units of [`Effort`](crate::effort::Effort). It is refilled for
-//! each input to the cluster and for each second, so the scheduler's work stays in proportion to
-//! the site's activity, whatever waits there. It uses the log's time, so it is deterministic.
+//! This is a token bucket, in the units of [`Effort`](crate::effort::Effort). It is refilled once a
+//! second, and once for each input to the cluster, such as a submission or a node change. The
+//! scheduler's work thus stays in proportion to the site's activity, however many workloads wait.
+//! It uses the log's time, so it is deterministic.
 
 use allot_domain::Time;
 
@@ -13,7 +14,7 @@ const REFILL_PER_NODE: u64 = 6;
 /// A small pool gets the refill of one with this many nodes, which is more than it ever needs.
 const MIN_NODES: u64 = 1_000;
 
-/// The bucket holds this many refills, so that a burst of changes puts nothing off.
+/// The bucket holds this many refills, so that a burst of changes delays no search.
 const MAX_REFILLS: u64 = 20;
 
 const REFILL_INTERVAL_MS: i64 = 1_000;

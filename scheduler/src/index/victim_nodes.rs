@@ -8,8 +8,9 @@ use super::{Horizon, Host, Update};
 
 #[derive(Clone, Default)]
 pub struct VictimNodes {
-    /// For each priority, the nodes on which the project has work of that priority. Each comes with
-    /// the GPU that it would have free without that work and the project's lower priorities.
+    /// For each priority, the nodes on which the project has work of that priority. Each node is
+    /// paired with the amount of GPU that it would have free if the project's work of that priority
+    /// and below were evicted.
     by_priority: BTreeMap<u32, BTreeSet<(u64, NodeId)>>,
 }
 

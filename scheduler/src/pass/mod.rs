@@ -3,8 +3,8 @@
 //! A pass runs rounds of the steps in [`Pass::run`] until a round decides nothing, or until it has
 //! used up its budget of events or of searching. Each decision is applied to the state and the
 //! index at once, so the next one sees its effect. A pass keeps nothing for the next one outside
-//! the state and the index, so it can stop between any two decisions. The writer takes commands
-//! between passes, so a long queue never keeps them waiting.
+//! the state and the index, so it can stop between any two decisions. The control service handles
+//! commands between passes, so a long queue never keeps a command waiting.
 
 mod grow;
 mod held_capacity;
@@ -29,7 +29,7 @@ use crate::{
 const FAIR_SHARE_TICK_MS: i64 = 10 * 60_000;
 
 /// For each event that a pass may emit, it may spend this many units of [`Effort`] on searches.
-/// With the writer's budget of events, that is about 10 ms.
+/// With the control service's limit of events for each pass, the total is about 10 ms.
 const EFFORT_PER_EVENT: u64 = 30;
 
 pub struct Pass<'a> {
@@ -50,7 +50,8 @@ impl<'a> Pass<'a> {
 
     pub fn run(mut self) -> Result<(), Corrupt> {
         if self.index.wake_at.is_some_and(|due| due <= self.now) {
-            // The round asks again for each later time that is still of interest.
+            // Clearing this loses nothing, because the round below requests every later wake-up
+            // that is still needed.
             self.index.wake_at = None;
             self.index.needs_pass = true;
         }

@@ -88,8 +88,8 @@ impl Pass<'_> {
     pub(super) fn try_to_hold_capacity(&mut self, id: GroupId) -> Result<bool, Corrupt> {
         self.update_shares();
 
-        // Nothing is evicted while capacity is about to be free. That capacity is held only for an
-        // entitled workload, and others compete for it when it is free.
+        // Nothing is evicted while capacity is about to be free. That capacity is held only for a
+        // workload within its project's fair share. Other workloads compete for it once it is free.
         if let Some(upcoming) = self.upcoming_placement(id) {
             if upcoming.is_entitled {
                 self.decide([hold_without_evicting(upcoming.placement)])?;
@@ -177,7 +177,8 @@ impl Pass<'_> {
     }
 
     /// Runs the searches until one finds a plan. If none does, their failures are remembered.
-    /// `cooldown_end` is when an earlier workload of the group may search instead.
+    /// `cooldown_end` is when the cooldown of a workload further ahead in the group ends. The
+    /// searches are due again then.
     fn plan_in_pool(
         &mut self,
         id: GroupId,

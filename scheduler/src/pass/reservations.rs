@@ -63,8 +63,9 @@ impl Pass<'_> {
     pub(super) fn serve_reservations(&mut self) -> Result<(), Corrupt> {
         let mut closed: BTreeMap<PoolId, BTreeSet<WorkloadId>> = BTreeMap::new();
         for owner in self.index.with_reservation.clone() {
-            // Stopping for the budget of searches could leave the later owners unserved for ever,
-            // because an owner's failed search is not remembered.
+            // Only the budget of events is checked here, not the budget of searching. An owner's
+            // failed search is not remembered, so the first owners could use up that budget in
+            // every pass, and the later owners would never be served.
             if self.tx.events.len() < self.max_events
                 && let Some(group) = self.index.entries.get(&owner).and_then(|entry| entry.group)
                 && let Some(reservation) = self.group(group)?.reservation.clone()

@@ -20,12 +20,14 @@ use crate::{
     placement::{Overlay, Placer},
 };
 
-/// When this many groups in a row find that the capacity they hoped for has been taken, the round
-/// ends. The next round sorts out the rest of them more cheaply than serving each would.
+/// The round ends when this many groups in a row find that earlier groups have taken the capacity
+/// that they could have used. The next round's triage rules out the remaining groups more cheaply
+/// than serving each of them would.
 const MAX_MISSES: usize = 16;
 
-/// Every pass has to put its groups in order first. It may spend about four times that long on
-/// serving them, so that a long queue is not mostly put in order again and again.
+/// A pass gets this much extra search budget for each group that it has to sort, which is about
+/// four times the cost of the sorting. Otherwise, with a long queue, each pass would spend most of
+/// its time on sorting and serve only a few groups.
 const EFFORT_PER_ORDERED_GROUP: u64 = 40;
 
 /// The order of each pool. A group is in the order of every pool that it could run in.
@@ -147,9 +149,9 @@ impl Pass<'_> {
         {
             orders.insert(group, next_head);
         }
-        // When a workload gets capacity in its only pool and evicts nothing, its demand merely turns
-        // from waiting into held. That moves the shares too little to be worth reordering the other
-        // projects.
+        // When a workload gets capacity in its only pool and evicts nothing, its demand merely
+        // turns from waiting into held. That moves the shares too little to be worth reordering the
+        // other projects.
         let has_evicted = self.tx.events.len() > events_before + 1;
         if has_evicted || (is_served && pools.len() > 1) {
             self.update_shares();
@@ -180,7 +182,8 @@ impl Pass<'_> {
                 return Some(returning.unwrap_or(preferred));
             }
             choice.failures.placement_at = capacity_version;
-            // This round has not considered repeating the group's searches for victims.
+            // Triage expected the group to fit, and so did not check whether its failed searches
+            // for victims should be repeated. Another round does that.
             self.index.needs_pass = true;
         }
         None

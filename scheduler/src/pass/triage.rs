@@ -1,10 +1,11 @@
 //! Picking the waiting workloads that are worth serving in a round.
 //!
 //! On a busy site thousands of workloads wait, and one change helps few of them, if any. So each
-//! round first sorts out the groups whose known [`Failures`] still hold, and only the others are put
-//! in order and served. Most groups are not even looked at. A group that has too few slots is
-//! left alone until its project changes, or some node gains enough free GPU for one of its pods, or
-//! it can repeat a search.
+//! round first rules out the groups (a project's waiting workloads with identical requests) whose
+//! known [`Failures`] still hold, and only the others are put in order and served. Most groups are
+//! not even looked at. A group that has too few slots (places for one of its pods) is left alone
+//! until its project changes, or some node gains enough free GPU for one of its pods, or it can
+//! repeat a search.
 //!
 //! A workload whose search for victims has failed could otherwise repeat a long search after every
 //! change. So repeats are paid for from the pool's search allowance, the oldest failure first. A
@@ -78,7 +79,8 @@ impl Pass<'_> {
                 unsettled.push(id);
             }
         }
-        // These need not count as unsettled. They come up in every round while the capacity lasts.
+        // Next come the groups that newly gained capacity might help. They need not be added to
+        // `unsettled`, because every round finds them again for as long as that capacity is free.
         let mut alert = Vec::from_iter(groups.alert_up_to(alertness_to_gains(pools)));
         alert.retain(|id| changed.binary_search(id).is_err());
         for id in alert {
@@ -168,7 +170,8 @@ fn take_changed_groups(
     ids
 }
 
-/// Returns the highest alertness that the nodes which have gained capacity could still satisfy.
+/// Returns the bound for the groups that newly gained capacity could help: the most GPU that any
+/// node which has gained capacity still has free, as an [`Alertness`].
 fn alertness_to_gains(pools: &BTreeMap<PoolId, Pool>) -> Alertness {
     let most_free_in = |pool: &Pool| {
         let Some(gains) = pool.gains.since(pool.gains_passed_over) else { return Some(u64::MAX) };
@@ -226,7 +229,8 @@ impl Triage<'_> {
         let PoolChoice { request, failures, .. } = choice;
         let reach = Reach::of(queues, request);
 
-        // Most groups stop here. The outlook includes free capacity, so they cannot start either.
+        // Most groups stop here, because they would not fit even after preempting in their own
+        // project. That test counts the free capacity too, so they cannot start at once either.
         if !reach.is_entitled()
             && failures.eviction.is_none()
             && !placer.might_fit(

@@ -3,8 +3,8 @@
 //! A [`Placer`] splits the pods into batches of equal pods, and places the largest batch first.
 //! Each pod goes to the node with the best [`Score`] at that moment, among those that admit it and
 //! have the capacity. Under binpack and spread the pool's free-capacity index lists the nodes best
-//! first, so only a few are scored; [`least_waste`] scores all that have enough free. In a pool with a
-//! topology, a gang is first confined to the tightest network domain that holds it (see
+//! first, so only a few are scored; [`least_waste`] scores all that have enough free. In a pool
+//! with a topology, a gang is first confined to the tightest network domain that holds it (see
 //! [`topology`]).
 //!
 //! All of this happens in an [`Overlay`], a scratch copy of the free capacity, and a gang that does
@@ -103,8 +103,9 @@ impl<'a> Placer<'a> {
             && self.pool.rules.min_runtime == 0
     }
 
-    /// Estimates what a placement costs, as a number of nodes whose slots are counted. It is next to
-    /// nothing, unless every node that has capacity must be looked at.
+    /// Estimates the work of finding a placement, in units of the time that it takes to count one
+    /// node's [`slots`]. The work is negligible, unless every node that has capacity must be scored
+    /// or counted.
     pub fn placement_effort(&self) -> usize {
         let pool = self.pool;
         let counts_for_each_node = if pool.request_mix.is_some() {
@@ -160,7 +161,8 @@ impl<'a> Placer<'a> {
         if self.is_single_pod() {
             return true;
         }
-        // The first nodes that have enough slots nearly always do, which saves looking at the rest.
+        // The gang nearly always fits on the nodes found above, so trying those first usually saves
+        // a search of the whole pool.
         let fits = |hosts: Vec<&'a Host>| {
             self.place(&mut Overlay::new(Horizon::Empty), &self.min_pods(), Some(&hosts)).is_some()
         };
@@ -269,7 +271,8 @@ impl<'a> Placer<'a> {
         if let Some(hosts) = among {
             return hosts.iter().copied().filter_map(scored).collect();
         }
-        // The order of the free-capacity index says nothing about these.
+        // The order of the free-capacity index is no guide when nodes count as empty, or under
+        // least-waste, so every node that might fit is scored.
         if overlay.horizon == Horizon::Empty || pool.request_mix.is_some() {
             return self
                 .hosts_that_might_fit(overlay, needs)
@@ -321,7 +324,7 @@ impl<'a> Placer<'a> {
         indexes.into_iter().flatten().flat_map(move |index| index.at_least(needed))
     }
 
-    /// Returns the least GPU that a node on which the pod fits has free in total.
+    /// Returns a lower bound on how much GPU a node must have free in total for the pod to fit.
     fn min_free_gpu(&self, pod: &PodNeeds) -> u64 {
         if pod.gpu_devices == 0 {
             return 0;

@@ -143,7 +143,8 @@ impl Placer<'_> {
         Some(true)
     }
 
-    /// Whether the outlook might count on more of the node than was free after its gain.
+    /// Whether the node might have pods that the outlook treats as evicted, so that the workload
+    /// could use more there than `gain` shows as free.
     fn might_evict_on(&self, gain: &Gain, outlook: Outlook<'_>) -> bool {
         let has_backfill = gain.reserved_by == Some(self.workload);
         match outlook {

@@ -120,8 +120,8 @@ impl<'a> Placer<'a> {
         shared
     }
 
-    /// Places a gang in one domain, `among` the given nodes or anywhere in the pool. The first
-    /// batch decides which.
+    /// Places a gang in one domain, `among` the given nodes or anywhere in the pool. The domain is
+    /// chosen for the first batch, and the other batches must fit there too.
     pub(super) fn place_by_topology(
         &self,
         overlay: &mut Overlay,

@@ -114,7 +114,8 @@ impl<'a> Plan<'a> {
     }
 
     /// Returns the most that a project without entitlement may hold after preempting by priority.
-    /// It may swap its work, but not add to it, except in resources where its quota is unlimited.
+    /// The project may replace its running work, but may not hold more than before, except in
+    /// resources where its quota is unlimited.
     fn swap_ceiling(&self) -> Amounts {
         let QueueFigures { held, terms, .. } = self.before[&self.queues.project];
         Amounts::from_fn(|resource| match terms.quota[resource] {

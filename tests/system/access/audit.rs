@@ -216,7 +216,8 @@ async fn a_refusal_is_recorded_under_its_scope_and_its_sender() {
 #[test]
 fn stopping_records_the_failed_sign_ins_that_were_only_counted() {
     let mut cluster = Cluster::start("--nodes 1 --hollow");
-    // The writer records the first 20 failures of a window one by one, and only counts the rest.
+    // The control service records the first 20 failed sign-ins in a minute one by one, and only
+    // counts the rest.
     for _ in 0..22 {
         let wrong_credentials = json!({"clientId": "sa-0", "clientSecret": "x"});
         refusal_of(&cluster.signed_out("guess").login_with_client_secret(&wrong_credentials));

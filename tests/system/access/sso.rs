@@ -253,7 +253,8 @@ fn a_browser_signs_in_to_the_console_and_for_a_command_line_on_the_same_machine(
     let Fixture { cluster, browser, .. } = &fixture;
     let url = cluster.url();
 
-    // The callback refuses a sign-in that this browser did not begin, and shows a code as text.
+    // The callback page refuses a sign-in that this browser did not begin. When it displays an
+    // authorization code, it escapes any HTML in the code.
     browser.open(&format!("{url}/sso/callback?code=planted&state=web.planted"));
     browser.wait_for_text("did not begin here");
     browser.open(&format!("{url}/sso/callback?code=<b>bold</b>&state=show.x"));

@@ -123,7 +123,8 @@ fn the_cores_and_memory_of_processes_and_containers_are_measured() {
         let script = "held=$(head -c 40000000 /dev/zero | tr '\\0' x); \
                       while :; do head -c 5000000 /dev/zero | md5sum > /dev/null; done";
         for workload in ["process".to_owned(), format!("container -i {IMAGE}")] {
-            // A pod's share of a busy machine follows its request, so it asks for all of its limit.
+            // On a busy machine, a pod gets CPU time in proportion to its request. These pods
+            // therefore request as much as their limit.
             machine
                 .submit(&format!("{workload} --cpu-core-request 0.3 --cpu-core-limit 0.3"), script);
         }

@@ -109,7 +109,8 @@ fn every_list_in_the_openapi_document_accepts_the_common_parameters() {
     }
 }
 
-/// A filter that only the gateway can apply makes it fetch the whole list and page that itself.
+/// The gateway normally requests just one page over the bus. With a filter that only the gateway
+/// can apply, such as `name!=x`, it fetches the whole list and does the paging itself.
 #[test]
 fn a_page_that_the_bus_cuts_out_equals_the_page_of_the_whole_list() {
     let (cluster, api) = start();

@@ -33,8 +33,8 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
     );
     let backup = cluster.back_up("saved");
 
-    // These jobs are not in the backup. They put the generation number of the agent's pods far
-    // ahead of any that the restored log will give it.
+    // These jobs are not in the backup. Each change to a node's set of pods raises the node's
+    // generation number, so the agent will have seen a far higher number than the restored log has.
     for run in 0..3 {
         cluster.print(&format!("training submit lost-{run} --wait -- true"));
     }

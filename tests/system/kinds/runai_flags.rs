@@ -79,7 +79,7 @@ fn a_list_accepts_json_yaml_and_table_as_flags() {
     // `--json` applies to errors too.
     assert_eq!(refusal_of(&cluster.run("workload list --json -p absent")).0, "not-found");
 
-    // Two formats are refused. `Cluster::refusal` adds `-o json`.
+    // A command that names two formats is refused. `Cluster::refusal` adds `-o json` to this one.
     let (_, message) = cluster.refusal("workload list --yaml");
     assert!(message.contains("two formats"), "{message}");
     assert_eq!(cluster.run("workload list --json --yaml").status.code(), Some(2));

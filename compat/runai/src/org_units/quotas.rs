@@ -28,8 +28,9 @@ pub struct Resources {
     memory: Option<Memory>,
     /// The rank, from `very-low` to `very-high`. `Normal` is the default.
     priority: Option<String>,
-    /// Only in the first entry of the reply to a change. It names quotas that promise too much,
-    /// and limits that are below what is held.
+    /// Only in the first entry of the reply to a change. There is a warning when quotas add up to
+    /// more than their department or pool has, and when a limit is below what workloads already
+    /// hold.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }

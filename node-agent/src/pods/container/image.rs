@@ -93,8 +93,7 @@ pub async fn fetch(pod: &Pod, engine: &Engine) -> anyhow::Result<Image> {
     let notice = Finding::new(codes::PULLING, format!("pulling {name}"), "");
     pod.update_best_effort(|state| state.status.notice = Some(notice));
     // Naming the transport keeps podman from reading the start of the image's name as another
-    // transport, such as
-    // `dir:`.
+    // transport, such as `dir:`.
     let source = if engine.docker { full_name.clone() } else { format!("docker://{full_name}") };
     let mut pull = engine.command(&["pull", "--quiet", "--", &source]);
     let _credentials_file = pass_credentials(pod, &credentials, &mut pull)?;
