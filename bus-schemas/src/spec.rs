@@ -194,7 +194,21 @@ impl ServingPort {
                 callers.extend(self.authorized_groups.iter().map(|name| format!("group {name}")));
                 callers.join(", ")
             }
-            _ => "all who have signed in".to_owned(),
+            Audience::AuthenticatedUsers => "all who have signed in".to_owned(),
+            Audience::Unspecified | Audience::ProjectMembers => "the project's members".to_owned(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_names_no_audience_is_described_as_open_to_the_project_only() {
+        let mut port = ServingPort::default();
+        assert_eq!(port.audience(), "the project's members");
+        port.set_authorization_type(Audience::AuthenticatedUsers);
+        assert_eq!(port.audience(), "all who have signed in");
     }
 }

@@ -134,8 +134,8 @@ impl Uploads {
         self.publish(project, sha256, part, data).await
     }
 
-    /// Refuses a new part if the project already holds as much space as is still free. So however
-    /// many projects take all they can, some space is left for another.
+    /// Refuses a new part if the project already holds as much space as is still free. So one
+    /// project can take at most half of what the others have left.
     async fn check_room(&self, project: ProjectId, stored_bytes: u64) -> Result<(), Refusal> {
         let remedy = "delete finished workloads that have uploads, and try again in 20 minutes; \
                       or use git or a volume";

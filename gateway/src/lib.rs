@@ -185,7 +185,7 @@ fn router(gateway: Arc<Gateway>) -> Router {
         .route("/readyz", get(health::ready))
         .route_layer(from_fn(api::read_body_first))
         .merge(api::router())
-        .merge(console::router().route_layer(from_fn(api::read_body_first)))
+        .merge(console::router())
         .fallback(async || {
             api::refuse(Refusal::not_found("there is no such route; /api/openapi.json lists them"))
         })

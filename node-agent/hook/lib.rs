@@ -8,7 +8,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`look_up`] | Hands out the hooks in [`calls`] to whoever asks for the driver's functions |
-//! | [`memory`], [`ledger`] | Keep the pod's processes together within the pod's limit |
+//! | [`memory`], [`ledger`] | Keep the pod's total GPU memory within its limit |
 //! | [`link`] | Talks to the agent, under time slicing and swap |
 //! | [`lease`], [`launches`] | Launch kernels only while the pod has a lease |
 //! | [`activity`] | Tells the agent that the program is using the driver, under swap |

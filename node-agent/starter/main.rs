@@ -3,13 +3,15 @@
 //!
 //! `starter start PIPE FOLDER PROGRAM…` is a container's first program. It waits for the pod's
 //! variables on the pipe, changes to the folder, and then replaces itself with the program. The
-//! container engine would change to the folder as root, and so let the pod through parent folders
-//! that its user may not enter. On the pipe, each variable is `NAME=VALUE` and a NUL, and one more
-//! NUL ends the list. An entry without a name is the umask, in decimal.
+//! starter changes to the folder itself because the container engine would do so as root, which
+//! would let the pod through parent folders that its user may not enter. On the pipe, each variable
+//! is `NAME=VALUE` and a NUL, and one more NUL ends the list. An entry without a name is the umask,
+//! in decimal.
 //!
-//! `starter start-with-links …` is for an image whose working directory is `/`, which cannot be
-//! kept between attempts. The starter then also fills the folder with links to what the image has
-//! in `/`, so that a relative path such as `./train.py` still works.
+//! `starter start-with-links …` is for an image whose working directory is `/`. Allot keeps a
+//! pod's working directory between attempts but cannot keep `/`, so the pod works in FOLDER
+//! instead. The starter then also fills that folder with links to what the image has in `/`, so
+//! that a relative path such as `./train.py` still works.
 //!
 //! `starter exec …` starts the program of an exec session in the same way. That program gets SIGHUP
 //! if a further byte comes down the pipe, because the engines would leave it running after the

@@ -15,7 +15,7 @@ use std::{cmp::Reverse, collections::BTreeSet, mem};
 
 use allot_bus_schemas::Resource;
 use allot_domain::{
-    Amounts, DepartmentId, RESOURCES, State, Time,
+    Amounts, DepartmentId, ProjectId, RESOURCES, State, Time,
     organization::{TimeFairness, priority_value},
     usage::Usage,
 };
@@ -63,24 +63,31 @@ pub fn update(pool: &mut Pool, state: &State, now: Time) {
     {
         read_past_use(pool, state, fairness, interval_start);
     }
-    let stale_departments = read_demands(pool);
-    if stale_departments.is_empty() {
+    let mut stale = read_demands(pool);
+    if stale.is_empty() {
         return;
     }
     for resource in RESOURCES {
-        divide_pool(pool, resource, &stale_departments);
+        divide_pool(pool, resource, &mut stale);
+    }
+    for divisions in Vec::from_iter(stale).chunk_by(|(a, _), (b, _)| a == b) {
+        let resources = divisions.iter().map(|(_, resource)| *resource);
+        divide_department(pool, divisions[0].0, resources);
     }
 }
 
-/// Brings the demands in [`ShareInputs`] up to date, and returns the departments in which one has
+/// The resources that each department must divide among its projects again.
+type StaleDivisions = BTreeSet<(DepartmentId, Resource)>;
+
+/// Brings the demands in [`ShareInputs`] up to date, and returns the divisions for which one has
 /// changed. A workload that starts usually changes none.
-fn read_demands(pool: &mut Pool) -> BTreeSet<DepartmentId> {
-    let mut stale_departments = BTreeSet::new();
+fn read_demands(pool: &mut Pool) -> StaleDivisions {
+    let mut stale = StaleDivisions::new();
     let mut projects = mem::take(&mut pool.projects_with_new_demand);
     if mem::take(&mut pool.shares_are_stale) {
         projects.extend(pool.projects.keys());
         for (id, queue) in &mut pool.departments {
-            stale_departments.insert(*id);
+            stale.extend(RESOURCES.map(|resource| (*id, resource)));
             queue.share_inputs = ShareInputs::default();
         }
         for queue in pool.projects.values_mut() {
@@ -95,7 +102,9 @@ fn read_demands(pool: &mut Pool) -> BTreeSet<DepartmentId> {
         if after != before
             && let Some(department) = pool.departments.get_mut(&project.department)
         {
-            stale_departments.insert(project.department);
+            let changed =
+                RESOURCES.into_iter().filter(|&resource| after[resource] != before[resource]);
+            stale.extend(changed.map(|resource| (project.department, resource)));
             let sums = &mut department.share_inputs;
             sums.demand = sums.demand - before + after;
             if !project.has_unlimited_gpus() {
@@ -104,40 +113,61 @@ fn read_demands(pool: &mut Pool) -> BTreeSet<DepartmentId> {
             }
         }
     }
-    stale_departments
+    stale
 }
 
-/// Divides one resource among the departments. A department's share is divided among its projects
-/// if it has changed, or if the department is `stale`.
-fn divide_pool(pool: &mut Pool, resource: Resource, stale: &BTreeSet<DepartmentId>) {
-    let fairness = pool.rules.time_fairness;
+/// Divides one resource among the departments, and adds those whose share has changed to `stale`.
+fn divide_pool(pool: &mut Pool, resource: Resource, stale: &mut StaleDivisions) {
     let capacity = pool.capacity[resource] * PRECISION;
     let claims = pool.departments.values().map(|queue| Claim::of_department(queue, resource));
-    let department_shares = divide(capacity, claims.collect(), fairness);
+    let shares = divide(capacity, claims.collect(), pool.rules.time_fairness);
 
-    for ((id, department), share) in pool.departments.iter_mut().zip(department_shares) {
+    for ((id, department), share) in pool.departments.iter_mut().zip(shares) {
         if set_share(department, resource, share) {
             pool.version += 1;
         }
         let total = share.min(capacity);
-        let previous_total = mem::replace(&mut department.share_inputs.divided[resource], total);
-        if total == previous_total && !stale.contains(id) {
-            continue;
+        if total != mem::replace(&mut department.share_inputs.divided[resource], total) {
+            stale.insert((*id, resource));
         }
+    }
+}
 
-        let projects = department.projects.iter().filter_map(|id| pool.projects.get(id));
-        let claims = projects.map(|queue| Claim::new(queue, resource, queue.share_inputs.demand));
-        let project_shares = divide(total, claims.collect(), fairness);
-        for (project_id, share) in department.projects.iter().zip(project_shares) {
-            if let Some(project) = pool.projects.get_mut(project_id)
-                && set_share(project, resource, share)
-            {
-                pool.version += 1;
-                department.changed_at = pool.version;
-                pool.changed_projects.insert(*project_id);
+/// Divides the department's share of these resources among its projects.
+fn divide_department(pool: &mut Pool, id: DepartmentId, resources: impl Iterator<Item = Resource>) {
+    let Some(department) = pool.departments.get_mut(&id) else { return };
+    let projects =
+        Vec::from_iter(department.projects.iter().filter_map(|id| pool.projects.get(id)));
+    let mut new_shares = Vec::new();
+    for resource in resources {
+        let claims =
+            projects.iter().map(|queue| Claim::new(queue, resource, queue.share_inputs.demand));
+        let total = department.share_inputs.divided[resource];
+        let shares = divide(total, claims.collect(), pool.rules.time_fairness);
+        for (project, share) in projects.iter().zip(shares) {
+            if round(share) != project.share[resource] {
+                new_shares.push((ProjectId(project.id), resource, share));
             }
         }
     }
+
+    for (id, resource, share) in new_shares {
+        let Some(project) = pool.projects.get_mut(&id) else { continue };
+        let has_grown = round(share) > project.share[resource];
+        if set_share(project, resource, share) {
+            pool.version += 1;
+            department.changed_at = pool.version;
+            // A smaller share cannot help the project's waiting workloads. It can help those of
+            // other projects, which notice the new version.
+            if has_grown {
+                pool.changed_projects.insert(id);
+            }
+        }
+    }
+}
+
+fn round(precise_share: u128) -> u128 {
+    (precise_share + PRECISION / 2) / PRECISION
 }
 
 fn demand(queue: &Queue) -> Amounts {
@@ -146,7 +176,7 @@ fn demand(queue: &Queue) -> Amounts {
 
 /// Rounds and stores a share. Returns whether it changed in a way that can affect a decision.
 fn set_share(queue: &mut Queue, resource: Resource, precise_share: u128) -> bool {
-    let share = (precise_share + PRECISION / 2) / PRECISION;
+    let share = round(precise_share);
     let previous = mem::replace(&mut queue.share[resource], share);
     previous != share && queue.is_share_binding(resource)
 }

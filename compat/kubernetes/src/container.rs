@@ -192,11 +192,9 @@ fn take_probes(container: &mut Container) -> Result<Option<Box<Probes>>, Refusal
 
 /// Returns the number of a probe's port, or 0 if it has none.
 fn probed_port(name_or_number: Option<String>, ports: &[ContainerPort]) -> Result<u32, Refusal> {
-    if let Some(port) = ports.iter().find(|port| port.name == name_or_number) {
-        return Ok(port.container_port.unwrap_or(0));
-    }
-    match name_or_number {
-        Some(number) => read_number(&number, "port"),
-        None => Ok(0),
+    let Some(text) = name_or_number else { return Ok(0) };
+    match ports.iter().find(|port| port.name.as_ref() == Some(&text)) {
+        Some(port) => Ok(port.container_port.unwrap_or(0)),
+        None => read_number(&text, "port"),
     }
 }

@@ -224,7 +224,7 @@ function detailsCard(workload) {
     Annotations: namedValueChips(spec?.annotations ?? []),
     Submitted: `${formatTime(workload.submittedAt)} by ${workload.createdBy}`,
     Waited: formatDuration(workload.waitedSeconds),
-    // A limit is shown in all four units, so that it is exact.
+    // The limit is shown in days, hours, minutes and seconds, so that it is exact.
     "Time limit": workload.timeLimitSeconds && formatDuration(workload.timeLimitSeconds, 4),
     Preemptions: workload.preemptions || null,
     Retries: workload.retries || null,

@@ -35,7 +35,7 @@ use std::sync::Arc;
 use axum::Router;
 pub use call::MAX_PAGES;
 pub use metrics::Meters;
-pub use serve::{read_body_first, refuse};
+pub use serve::{read_body, read_body_first, refuse};
 pub use throttle::Throttle;
 
 pub fn router() -> Router<Arc<crate::Gateway>> {

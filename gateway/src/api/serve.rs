@@ -205,7 +205,7 @@ pub async fn read_body_first(request: Request, next: Next) -> Response {
     }
 }
 
-async fn read_body(body: Body, max_bytes: usize) -> Outcome<Bytes> {
+pub async fn read_body(body: Body, max_bytes: usize) -> Outcome<Bytes> {
     match timeout(BODY_TIMEOUT, to_bytes(body, max_bytes)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(_)) => Err(Refusal::too_large(format!(

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{Action, Command, Query, Refusal, question};
+use allot_bus_schemas::{Action, Command, Query, Refusal, limits::MIB, question};
 use allot_client::{
     Client, new_command,
     secrets::{CLIENT_SECRET, JOIN_TOKEN, hash_secret, new_secret},
@@ -15,7 +15,14 @@ use axum::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Gateway, api::MAX_PAGES, responses};
+use crate::{
+    Gateway,
+    api::{MAX_PAGES, read_body},
+    responses,
+};
+
+/// A body this large is read only once the session has been checked.
+pub const MAX_CALL_BYTES: usize = MIB;
 
 /// A request whose origin and session have been checked.
 pub struct Call<T> {
@@ -38,7 +45,8 @@ impl<T: DeserializeOwned> Call<T> {
         let (parts, body) = request.into_parts();
         gateway.check_same_origin(&parts.headers)?;
         let client = gateway.session_client(gateway.origin_of(&parts), &parts.headers).await?;
-        let Json(body) = Json::from_request(Request::from_parts(parts, body), &())
+        let body = read_body(body, MAX_CALL_BYTES).await?;
+        let Json(body) = Json::from_request(Request::from_parts(parts, body.into()), &())
             .await
             .map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
         Ok(Self { gateway: gateway.clone(), client, body })

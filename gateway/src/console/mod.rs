@@ -8,11 +8,12 @@ mod sign_in;
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{ErrorCode, credentials::CONSOLE_LINK_PATH, limits::MIB};
+use allot_bus_schemas::{ErrorCode, credentials::CONSOLE_LINK_PATH};
 use axum::{
     Router,
     extract::{DefaultBodyLimit, Path, State},
     http::{HeaderMap, StatusCode, Uri, header},
+    middleware::from_fn,
     response::{Html, IntoResponse, Response},
     routing::{get, post},
 };
@@ -48,13 +49,13 @@ const PAGES: [&str; 17] = [
 ];
 
 pub fn router() -> Router<Arc<Gateway>> {
-    let mut router = Router::new()
+    let calls = Router::new()
         .route("/console/query", post(calls::query))
         .route("/console/command", post(calls::command))
         .route("/console/manifest", post(calls::manifest))
         .route("/console/secret", post(calls::secret))
-        // Only the routes above, which need a session, take bodies this large.
-        .layer(DefaultBodyLimit::max(MIB));
+        .layer(DefaultBodyLimit::max(calls::MAX_CALL_BYTES));
+    let mut router = Router::new();
     for path in PAGES {
         router = router.route(path, get(page));
     }
@@ -62,6 +63,8 @@ pub fn router() -> Router<Arc<Gateway>> {
         .route("/console/files/{*path}", get(file))
         .route("/sign-in", post(sign_in::with_password).get(sign_in::redirect_to_front_page))
         .route(CONSOLE_LINK_PATH, get(sign_in::with_link))
+        .route_layer(from_fn(crate::api::read_body_first))
+        .merge(calls)
 }
 
 async fn file(Path(path): Path<String>) -> Response {

@@ -216,9 +216,26 @@ fn remove_hop_by_hop_except_upgrade(headers: &mut HeaderMap) {
     let upgrade = headers.get(header::UPGRADE).cloned();
     remove_hop_by_hop(headers);
     if let Some(protocol) = upgrade
-        && protocol != "h2c"
+        && protocol.to_str().is_ok_and(|offer| !offer.to_ascii_lowercase().contains("h2c"))
     {
         headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
         headers.insert(header::UPGRADE, protocol);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upgrade_to_h2c_is_dropped_however_it_is_written() {
+        for (offer, is_kept) in
+            [("websocket", true), ("h2c", false), ("H2C", false), ("websocket, h2c", false)]
+        {
+            let mut headers =
+                HeaderMap::from_iter([(header::UPGRADE, HeaderValue::from_static(offer))]);
+            remove_hop_by_hop_except_upgrade(&mut headers);
+            assert_eq!(headers.contains_key(header::UPGRADE), is_kept, "{offer}");
+        }
     }
 }

@@ -142,7 +142,7 @@ impl FilesFolder {
         File::open(self.0.join(ATTEMPTS))?.set_modified(SystemTime::now())
     }
 
-    pub fn was_written_by_restore(&self) -> bool {
+    pub fn is_copied(&self) -> bool {
         self.0.join(COPIED).exists()
     }
 
@@ -153,7 +153,7 @@ impl FilesFolder {
     /// Removes the `copied` mark. Call this before the contents change, since they will then differ
     /// from the other node's copy.
     pub fn forget_copy(&self) -> io::Result<()> {
-        if self.was_written_by_restore() { fs::remove_file(self.0.join(COPIED)) } else { Ok(()) }
+        if self.is_copied() { fs::remove_file(self.0.join(COPIED)) } else { Ok(()) }
     }
 
     /// Checks a folder that came from another node. A link in the place of a part would be mounted

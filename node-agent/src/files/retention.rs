@@ -71,7 +71,7 @@ impl Leftover {
         matches!(self.content, Content::Files { .. } | Content::Run { has_files: true, .. })
     }
 
-    fn was_written_by_restore(&self) -> bool {
+    fn is_copied(&self) -> bool {
         matches!(self.content, Content::Files { is_copied: true, .. })
     }
 
@@ -127,7 +127,7 @@ impl Sweeper<'_> {
             |leftover: &Leftover| leftover.since.elapsed().unwrap_or_default() >= self.keep_for;
         let (due, young): (Vec<_>, Vec<_>) = leftovers
             .into_iter()
-            .partition(|leftover| is_expired(leftover) || leftover.was_written_by_restore());
+            .partition(|leftover| is_expired(leftover) || leftover.is_copied());
         for (leftover, retention) in self.ask_cluster(due).await?.retentions {
             if leftover.may_be_deleted(retention)
                 && (is_expired(&leftover) || retention.is_superseded)
@@ -162,9 +162,7 @@ impl Sweeper<'_> {
         let Listing { leftovers, .. } = spawn_blocking(move || list(&store, is_local)).await?;
         let mut deletable = self.measure_deletable(leftovers).await?;
         deletable.retain(|leftover| leftover.bytes() > 0);
-        deletable.sort_by_key(|leftover| {
-            (!leftover.was_written_by_restore(), leftover.files_bytes == 0)
-        });
+        deletable.sort_by_key(|leftover| (!leftover.is_copied(), leftover.files_bytes == 0));
         Ok(deletable)
     }
 
@@ -278,7 +276,7 @@ fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> Listing {
                 leftovers.push(leftover(
                     key,
                     since,
-                    Content::Files { is_copied: folder.was_written_by_restore(), folder },
+                    Content::Files { is_copied: folder.is_copied(), folder },
                 ));
             }
         }

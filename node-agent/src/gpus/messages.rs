@@ -113,7 +113,7 @@ pub struct DeviceStatus {
 #[derive(Default, Serialize, Deserialize)]
 pub struct DeviceUsage {
     pub uuid: String,
-    /// The values, by the number of their `Measure`.
+    /// The measurements. Each key is a variant of `allot_bus_schemas::Measure`, as an integer.
     pub values: BTreeMap<i32, f64>,
     /// The memory that each process holds, by process id.
     pub process_bytes: BTreeMap<i32, u64>,

@@ -56,7 +56,7 @@ impl Sources {
                 None => now,
             };
             let results = self.execute_actions(&mut engine, caller, cluster, dry_run, time)?;
-            let victims = victims_in(&engine.schedule(time, MAX_DECISIONS)?);
+            let victims = victims_in(&schedule_fully(&mut engine, time)?);
             let explainer = engine.explainer(time);
             let previews =
                 (0..).zip(results).skip(page.start().id as usize).map(|(index, result)| {
@@ -116,6 +116,16 @@ impl Sources {
         }
         Ok(all_results)
     }
+}
+
+/// Runs as many passes as the writer would, because one pass may stop before it has tried every
+/// workload.
+fn schedule_fully(engine: &mut Engine, time: Time) -> Result<Vec<Event>, Refusal> {
+    let mut events = engine.schedule(time, MAX_DECISIONS)?;
+    while engine.has_more_to_do() && events.len() < MAX_DECISIONS {
+        events.extend(engine.schedule(time, MAX_DECISIONS)?);
+    }
+    Ok(events)
 }
 
 fn victims_in(events: &[Event]) -> Victims {

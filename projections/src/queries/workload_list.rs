@@ -52,9 +52,11 @@ impl<'a> WorkloadList<'a> {
         }
         let limit = limit.map_or(usize::MAX, |limit| limit as usize);
         let in_window = wanted.into_iter().skip(offset as usize).take(limit);
+        // The cursor's workload may be gone from the list, if the caller's access has changed.
+        let is_before_cursor = |id| if newest_first { id > start_id } else { id < start_id };
         let is_later_page = page.cursor.is_some();
         let remaining =
-            in_window.skip_while(|workload| is_later_page && workload.id().0 != start_id);
+            in_window.skip_while(|workload| is_later_page && is_before_cursor(workload.id().0));
         Ok(self.add_views(remaining, page, answer))
     }
 

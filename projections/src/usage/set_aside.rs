@@ -18,8 +18,8 @@ use crate::checked_db::{
 /// A folder that is set aside gets this suffix, followed by the time.
 const DAMAGED_SUFFIX: &str = ".damaged-";
 
-/// A disk that keeps damaging files must not fill up with damaged stores. The newest one is kept,
-/// and the rest of this limit goes to the oldest ones, since the first has the longest history.
+/// A disk that keeps damaging files must not fill up with damaged stores. At most this many are
+/// kept: the newest store and the oldest ones, since the oldest store has the longest history.
 const MAX_SET_ASIDE: usize = 3;
 
 pub fn open(folder: &Path) -> anyhow::Result<Store> {

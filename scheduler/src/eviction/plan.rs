@@ -40,8 +40,8 @@ impl Search<'_> {
             if is_whole && candidate.replica.is_some() {
                 continue;
             }
-            // The policy is asked again, to get the figures without the victims that the search
-            // chose and later dropped as unnecessary.
+            // The policy is asked again, so that the amount which the event says the queue holds is
+            // not reduced by victims that the search chose and later dropped as unnecessary.
             let justification =
                 self.policy.justify(candidate, &released).unwrap_or(rank.tier.into());
             let releases = if is_whole { candidate.allocation.held } else { candidate.releases };

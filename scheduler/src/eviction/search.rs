@@ -142,8 +142,9 @@ impl<'a> Search<'a> {
     /// Runs the search. Returns `None` if it fails or needs no victim. After a failure,
     /// `self.victims` still has the victims chosen so far.
     ///
-    /// `promising` has the nodes on which evicting might help. It is not used by a search of the
-    /// whole pool for the most expendable work, which finds them as it goes.
+    /// `promising` has the nodes on which evicting might help. It is ignored when `among` is `None`
+    /// and the objective is [`Objective::MostExpendable`], because the search then finds those
+    /// nodes as it goes.
     pub fn run(&mut self, among: Option<&[&'a Host]>, promising: &BTreeSet<NodeId>) -> Option<()> {
         self.preemptor.effort.add_victim_choice();
         let placer = self.preemptor.placer;

@@ -38,7 +38,8 @@ pub struct Explainer<'a> {
     /// Workloads with identical requests form a group and wait for the same reason, so caching it
     /// keeps a long list quick.
     explanations: RefCell<BTreeMap<GroupId, Explanation>>,
-    /// These counts take a look at every node, and are cached by pool and by a pod's constraints.
+    /// How many of a pool's nodes a pod cannot use. Counting them visits every node in the pool, so
+    /// the counts are cached by pool and by the pod's constraints.
     unusable_nodes: RefCell<BTreeMap<(PoolId, PodNeeds), UnusableNodes>>,
     /// Each project's workloads that hold capacity. This is built when it is first needed.
     allocated: OnceCell<BTreeMap<ProjectId, Vec<WorkloadId>>>,

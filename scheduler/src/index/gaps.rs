@@ -82,15 +82,15 @@ impl<'a> Gaps<'a> {
     /// Whether the pool has a gap or enough free GPUs for the pod to move to.
     pub fn might_take(&self, resident: &Resident) -> bool {
         let taken = resident.occupies.gpu_bytes.iter().map(|bytes| *bytes as u64);
-        let beyond_gaps: u64 = taken.filter(|bytes| *bytes > self.largest_gap_bytes).sum();
-        beyond_gaps <= self.whole_free_bytes
+        saturating_sum(taken.filter(|bytes| *bytes > self.largest_gap_bytes))
+            <= self.whole_free_bytes
     }
 
     /// Like [`Self::might_take`], from a pod's request.
     pub fn might_take_pod(&self, pod: &PodNeeds) -> bool {
         let bytes = gpu_bytes(pod, self.gpu_bytes);
         bytes <= self.largest_gap_bytes
-            || bytes * u64::from(pod.gpu_devices) <= self.whole_free_bytes
+            || bytes.saturating_mul(pod.gpu_devices.into()) <= self.whole_free_bytes
     }
 
     /// Whether moving pods might free this many whole GPUs on at most this many nodes.
@@ -100,7 +100,7 @@ impl<'a> Gaps<'a> {
             return true;
         }
         let best = self.savings().iter().take(node_count);
-        best.map(|(Reverse(bytes), _)| bytes).sum::<u64>() >= missing_bytes
+        saturating_sum(best.map(|(Reverse(bytes), _)| *bytes)) >= missing_bytes
     }
 
     /// Returns the nodes that might each yield this many whole GPUs, or `None` if any node might.
@@ -126,7 +126,8 @@ impl<'a> Gaps<'a> {
         index.savings.get_or_init(|| {
             let mut savings = Vec::new();
             for host in index.with_fractions.iter().filter_map(|id| self.pool.hosts.get(id)) {
-                let bytes = (0..host.devices.len()).map(|gpu| self.saving(host, gpu)).sum();
+                let bytes =
+                    saturating_sum((0..host.devices.len()).map(|gpu| self.saving(host, gpu)));
                 if bytes > 0 {
                     savings.push((Reverse(bytes), host.id()));
                 }
@@ -153,4 +154,9 @@ impl<'a> Gaps<'a> {
         }
         self.gpu_bytes.saturating_sub(beyond_gaps)
     }
+}
+
+/// A node reports the size of its GPUs itself, so sums over several GPUs may be of any size.
+fn saturating_sum(bytes: impl Iterator<Item = u64>) -> u64 {
+    bytes.fold(0, u64::saturating_add)
 }

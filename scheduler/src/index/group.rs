@@ -72,6 +72,8 @@ pub struct PoolChoice {
     pub request: Amounts,
     /// What one workload would be charged at its maximum of replicas.
     demand: Amounts,
+    /// What its minimum of pods would be charged on the pool's largest GPUs.
+    estimate: Amounts,
     pub barrier: Option<Barrier>,
     pub failures: Failures,
 }
@@ -95,6 +97,7 @@ impl PoolChoice {
             pool: pool.id,
             request,
             demand: request + pool.estimate(shape, shape.0.max_replicas) - estimate,
+            estimate,
             barrier: match min_charge {
                 Some(_) => cap_barrier(placer, &request),
                 None => Some(Barrier::NeverFits),
@@ -119,8 +122,12 @@ impl PoolChoice {
         } else if machines.is_empty() {
             self.barrier = cap_barrier(placer, &self.request);
         } else {
-            // The changed nodes are in the pool's journal of gains, so the failures stay usable.
-            *self = Self { failures: mem::take(&mut self.failures), ..Self::new(placer) };
+            // The changed nodes are in the pool's journal of gains, so the failures stay usable,
+            // unless the request now amounts to a different part of a GPU.
+            let previous = mem::replace(self, Self::new(placer));
+            if (self.request, self.estimate) == (previous.request, previous.estimate) {
+                self.failures = previous.failures;
+            }
         }
         // Nothing keeps the failures up to date while there is a barrier.
         if self.barrier.is_some() {

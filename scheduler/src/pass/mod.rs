@@ -29,7 +29,8 @@ use crate::{
 const FAIR_SHARE_TICK_MS: i64 = 10 * 60_000;
 
 /// For each event that a pass may emit, it may spend this many units of [`Effort`] on searches.
-/// With the control service's limit of events for each pass, the total is about 10 ms.
+/// With the control service's limit of events for each pass, the total is about 10 ms, plus what
+/// the owners of reservations take.
 const EFFORT_PER_EVENT: u64 = 30;
 
 pub struct Pass<'a> {
@@ -41,11 +42,15 @@ pub struct Pass<'a> {
     effort: Effort,
     /// What the pass may spend beyond [`EFFORT_PER_EVENT`].
     extra_effort: u64,
+    /// What was spent on the owners of reservations, which does not count against the budget. They
+    /// are served first in every round, and could otherwise leave nothing for the queues.
+    owners_effort: u64,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(index: &'a mut Index, tx: &'a mut Transaction, max_events: usize) -> Self {
-        Self { index, now: tx.time, tx, max_events, effort: Effort::default(), extra_effort: 0 }
+        let effort = Effort::default();
+        Self { index, now: tx.time, tx, max_events, effort, extra_effort: 0, owners_effort: 0 }
     }
 
     pub fn run(mut self) -> Result<(), Corrupt> {
@@ -60,7 +65,9 @@ impl<'a> Pass<'a> {
             self.index.needs_pass = false;
             self.move_empty_nodes()?;
             self.start_in_held_capacity()?;
+            let effort_before = self.effort.units();
             self.serve_reservations()?;
+            self.owners_effort += self.effort.units() - effort_before;
             self.serve_queues()?;
             // Reserving and growing take only what no waiting workload can use, so they wait for a
             // round in which nothing else was decided.
@@ -83,7 +90,8 @@ impl<'a> Pass<'a> {
     }
 
     fn max_effort(&self) -> u64 {
-        (self.max_events as u64).saturating_mul(EFFORT_PER_EVENT).saturating_add(self.extra_effort)
+        let for_events = (self.max_events as u64).saturating_mul(EFFORT_PER_EVENT);
+        for_events.saturating_add(self.extra_effort + self.owners_effort)
     }
 
     /// Emits the events of one decision, and brings the index up to date with them.

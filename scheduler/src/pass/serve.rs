@@ -3,7 +3,8 @@
 //! The first workload starts in free capacity if it can, and otherwise tries to preempt. If either
 //! works, the next workload of its group (those in its project with the same request) takes its
 //! place in the order. If neither does, the whole group steps aside for the rest of the round, so
-//! that it does not block the workloads behind it.
+//! that it does not block the workloads behind it. A round is one run through the scheduler's
+//! steps, and a [`Pass`] consists of one or more rounds.
 
 use std::collections::BTreeMap;
 

@@ -244,6 +244,7 @@ impl Triage<'_> {
         }
 
         let mut alertness = Alertness::Always;
+        let mut might_be_placed = false;
         match placer.cap_violation(request) {
             Some(CapViolation { cap: Cap::Quota, queue, .. }) if queue == queues.project.id => {
                 return Verdict::Wait(Alertness::Never);
@@ -257,8 +258,14 @@ impl Triage<'_> {
             // Placement has failed although there are enough slots, and nothing has changed since.
             None if failures.placement_at == Some(pool.capacity_version)
                 && might_fit_now(placer, failures, self.effort) => {}
-            None if might_fit_now(placer, failures, self.effort) => return Verdict::Serve,
-            None if reach.is_entitled() => return Verdict::Serve,
+            None if might_fit_now(placer, failures, self.effort) || reach.is_entitled() => {
+                if placer.is_single_pod() {
+                    return Verdict::Serve;
+                }
+                // A gang may have enough slots and still no placement. It then needs its searches in
+                // the same turn, before the workloads behind it take the capacity.
+                might_be_placed = true;
+            }
             // The pod waits for the capacity that is about to be free, and evicts nothing.
             None if placer.is_single_pod() => return stay_alert,
             None => {}
@@ -281,7 +288,11 @@ impl Triage<'_> {
             consider(SearchKind::Consolidation, Reach::Pool);
         }
         consider(SearchKind::Eviction, reach);
-        if has_untried_search { Verdict::Serve } else { Verdict::Wait(alertness) }
+        if might_be_placed || has_untried_search {
+            Verdict::Serve
+        } else {
+            Verdict::Wait(alertness)
+        }
     }
 }
 

@@ -95,6 +95,13 @@ fn a_request_without_a_session_or_from_another_origin_is_refused() {
         assert_eq!(status_with(cookie, &url, "application/json"), 200, "{route}");
     }
 
+    // A call may be far larger than a sign-in, up to its own limit.
+    let headers = [("cookie", cookie), ("origin", &url), ("content-type", "application/json")];
+    let long_manifest = json!(format!("kind: Project\n{}", "# A comment.\n".repeat(10_000)));
+    let body = long_manifest.to_string();
+    let response = web::send("POST", &format!("{url}/console/manifest"), &headers, body.as_bytes());
+    assert_eq!(response.status(), 200);
+
     // The REST API does not accept the cookie.
     assert_eq!(web::status(&format!("{url}/api/v1/nodes"), &[("cookie", cookie)]), 401);
 

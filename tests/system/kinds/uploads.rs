@@ -57,7 +57,7 @@ async fn a_colleague_can_neither_spoil_an_upload_nor_plant_one() {
 #[tokio::test(flavor = "multi_thread")]
 async fn projects_that_take_all_they_can_still_leave_room_for_another() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    // Uploads may use half of the bus's store, which here is 16 parts.
+    // The bus's store has room for 32 parts here, and uploads may use half of it.
     let max_store_bytes = 32 * UPLOAD_PART_BYTES as u64 + 100_000;
     let uploads = uploads_of(&cluster).await.within(Some(max_store_bytes));
     let sha256 = "0".repeat(64);

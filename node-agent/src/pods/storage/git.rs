@@ -50,8 +50,8 @@ pub async fn fetch(pod: &Pod, name: &str, git: &Git, folder: &Path) -> anyhow::R
             .env("GIT_CONFIG_GLOBAL", "/dev/null");
         output_of(&mut command, TIMEOUT, names_cause).await?;
     }
-    // The files are opened to all, because the pod's user may be the image's, and so unknown.
-    // Neither command follows a link.
+    // Every user may read and write the files, because the pod may run as its image's user, whose
+    // UID is not known here. Neither `chmod` nor `chown` follows a symbolic link in the checkout.
     let user = launch.user();
     let owner = format!("{}:{}", user.uid.unwrap_or(0), user.gid.unwrap_or(0));
     for (program, args) in [("chmod", ["-R", "a+rwX"]), ("chown", ["-hR", &owner])] {
