@@ -24,6 +24,8 @@ pub struct Oracle {
     applied: BTreeMap<String, u64>,
     /// The answer that each command was given, by the command's id. Later answers must equal it.
     answers: BTreeMap<String, Reply>,
+    /// The node that an answer has named for each workload, by the workload's id.
+    nodes_named: BTreeMap<u64, String>,
     /// Every run (one attempt of one pod) that was placed, with the name of its node.
     pub placed: BTreeMap<PodRun, String>,
     started: BTreeSet<PodRun>,
@@ -105,10 +107,16 @@ impl Oracle {
             }
             Some(_) => assert_eq!(self.applied.get(id), None, "{id} was applied, and then refused"),
         }
-        // Specs are left out of the comparison. They are looked up anew for each answer, and the
-        // workload may have been deleted between two answers.
+        // Specs and nodes are looked up anew for each answer, and are missing once the workload has
+        // been deleted or has left its node. But no two answers may name different nodes.
         let mut reply = reply.clone();
-        reply.results.iter_mut().for_each(|result| result.spec = None);
+        for result in &mut reply.results {
+            result.spec = None;
+            if let Some(placed) = result.placed.take() {
+                let first = self.nodes_named.entry(result.id).or_insert(placed.node.clone());
+                assert_eq!(*first, placed.node, "{id} was answered with two nodes");
+            }
+        }
         if let Some(earlier) = self.answers.insert(id.to_owned(), reply) {
             network.note("a command was answered more than once");
             assert_eq!(earlier, self.answers[id], "{id} got two answers");

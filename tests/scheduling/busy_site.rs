@@ -82,15 +82,24 @@ fn no_start_or_eviction_is_missed_with_a_minimum_runtime() {
 fn failed_searches_use_up_a_pass_and_the_next_pass_goes_on_from_there() {
     let node_count = 120;
     let mut site = BusySite::new(node_count, 1);
-    let mut scenario = empty_site(&site, node_count, NodePoolSettings::default());
-    scenario.steps.extend(site.backlog(BusySite::DEMAND).into_iter().map(|job| submission(0, job)));
+    let pool = NodePoolSettings { min_runtime: Some("1h".into()), ..NodePoolSettings::default() };
+    let mut scenario = empty_site(&site, node_count, pool);
+    scenario.until = Some(PAUSE_MS);
+
+    // The first half of the projects fill the site. The others then search in vain for their
+    // quotas, because of the minimum runtime.
+    let mut jobs = site.backlog(2.0 * BusySite::DEMAND);
+    jobs.sort_by(|a, b| a.project.cmp(&b.project));
+    let late_jobs = jobs.split_off(jobs.len() / 2);
+    scenario.steps.extend(jobs.into_iter().map(|job| submission(0, job)));
+    scenario.steps.extend(late_jobs.into_iter().map(|job| submission(PAUSE_MS, job)));
     let settled = Simulation::play(scenario, |_, _| {}).unwrap();
 
     // A new engine has to repeat every search, and each pass has the budget of one event.
     let mut engine = Engine::new(settled.state().clone());
     let mut passes = 0;
     while engine.has_more_to_do() {
-        assert_eq!(engine.schedule(0, 1).unwrap(), []);
+        assert_eq!(engine.schedule(PAUSE_MS, 1).unwrap(), []);
         passes += 1;
         assert!(passes < 1_000, "the passes make no progress");
     }

@@ -296,10 +296,11 @@ impl Host {
     fn has_gained_victims(&self, residents: &[Resident], free_later: &Capacity) -> bool {
         let mut were_free = free_later.clone();
         let mut earlier: SmallVec<[&Resident; 16]> = self.residents.iter().collect();
-        for resident in residents {
-            match earlier.iter().position(|other| *other == resident) {
+        // Both lists are in the same order, so going backwards finds each match at the end.
+        for resident in residents.iter().rev() {
+            match earlier.iter().rposition(|other| *other == resident) {
                 Some(position) => {
-                    earlier.swap_remove(position);
+                    earlier.remove(position);
                 }
                 None => were_free.add(&resident.occupies),
             }

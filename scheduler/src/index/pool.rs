@@ -12,6 +12,7 @@ use allot_domain::{
     organization::{PoolRules, Terms},
     workloads::{Shape, gpu_charge},
 };
+use smallvec::SmallVec;
 
 use super::{
     Cap, CapUsage, Horizon, Host, Queue, Update,
@@ -250,10 +251,15 @@ impl Pool {
 
     fn update_totals(&mut self, update: Update, host: &Host) {
         self.version += 1;
-        for resident in &host.residents {
-            self.mark_changed(resident.project);
-            if let Some(project) = self.projects.get_mut(&resident.project) {
-                project.victim_nodes.update(update, host, resident.project, resident.priority);
+        // A node may have hundreds of fractions, so each project and priority is counted only once.
+        let mut owners: SmallVec<[_; 16]> =
+            host.residents.iter().map(|resident| (resident.project, resident.priority)).collect();
+        owners.sort_unstable();
+        owners.dedup();
+        for (id, priority) in owners {
+            self.mark_changed(id);
+            if let Some(project) = self.projects.get_mut(&id) {
+                project.victim_nodes.update(update, host, id, priority);
             }
         }
         if host.node.ready {
