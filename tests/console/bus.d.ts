@@ -139,7 +139,8 @@ declare namespace Bus {
   interface MarkNode { nodeId?: number; liveness?: string; }
   interface Expire { }
   interface Reply { position?: number; results?: ActionResult[]; refusal?: Refusal; }
-  interface ActionResult { kind?: string; name?: string; id?: number; result?: string; spec?: WorkloadSpec; notes?: string[]; masterSpec?: WorkloadSpec; leaderSpec?: WorkloadSpec; }
+  interface ActionResult { kind?: string; name?: string; id?: number; result?: string; spec?: WorkloadSpec; notes?: string[]; masterSpec?: WorkloadSpec; leaderSpec?: WorkloadSpec; placed?: PlacedAtOnce; }
+  interface PlacedAtOnce { node?: string; simulated?: boolean; }
   interface Refusal { code?: string; message?: string; action?: number; field?: string; violations?: Violation[]; }
   interface Violation { field?: string; value?: string; rule?: string; source?: string; message?: string; }
   interface SignIn { login?: string; proof?: Proof; }
@@ -269,7 +270,8 @@ declare namespace Bus {
   interface Query { question?: Question; cluster?: string; page?: string; }
   interface Question { list?: List; status?: GetStatus; history?: History; replay?: Replay; diff?: Diff; dryRun?: DryRun; readOutput?: ReadOutput; assignments?: GetAssignments; identity?: GetIdentity; settings?: GetSettings; checkAccess?: CheckAccess; podSecrets?: PodRun; connect?: Connect; checkTunnel?: Tunnel; visit?: Visit; route?: GetRoute; storeUpload?: UploadPart; readUpload?: ReadUpload; locate?: Locate; readings?: GetReadings; usage?: GetUsage; consumption?: GetConsumption; permits?: GetPermits; fetchFiles?: PodRun; retention?: GetRetention; networkMap?: GetNetworkMap; }
   interface Moment { position?: number; time?: string; }
-  interface List { type?: string; name?: string; project?: string; phase?: string; at?: Moment; subject?: string; scope?: string; effective?: boolean; }
+  interface List { type?: string; name?: string; project?: string; phase?: string; at?: Moment; subject?: string; scope?: string; effective?: boolean; named?: string; window?: Window; skipIdleQueues?: boolean; }
+  interface Window { offset?: number; limit?: number; newestFirst?: boolean; }
   interface Locate { type?: string; id?: number; at?: Moment; }
   interface Location { name?: string; cluster?: string; scope?: string; project?: string; lineage?: Lineage; }
   interface GetIdentity { }
@@ -287,5 +289,5 @@ declare namespace Bus {
   interface GetUsage { level?: string; id?: number; name?: string; project?: string; pod?: number; at?: Moment; period?: Period; metrics?: string[]; }
   interface Period { since?: string; until?: string; points?: number; }
   interface GetConsumption { since?: Moment; until?: Moment; byDepartment?: boolean; byProject?: boolean; byUser?: boolean; byPool?: boolean; department?: string; project?: string; price?: number; poolPrices?: Record<string, number>; overQuotaFactor?: number; }
-  interface Answer { position?: number; time?: string; refusal?: Refusal; nextPage?: string; workloads?: WorkloadView[]; projects?: ProjectView[]; departments?: DepartmentView[]; nodes?: NodeView[]; nodePools?: NodePoolView[]; topologies?: TopologyView[]; clusters?: ClusterView[]; users?: SubjectView[]; serviceAccounts?: SubjectView[]; accessKeys?: AccessKeyView[]; roles?: RoleView[]; accessRules?: AccessRuleView[]; identityProviders?: IdentityProviderView[]; joinTokens?: JoinTokenView[]; assets?: AssetView[]; policies?: PolicyView[]; status?: Status; history?: HistoryEntry[]; replay?: ReplayResult; differences?: Difference[]; previews?: Preview[]; output?: Output; assignments?: Assignment[]; generation?: Generation; identity?: Identity; settings?: AccountSettings; verdicts?: Verdict[]; hiddenVerdicts?: number; podSecrets?: PodSecrets; tunnel?: Tunnel; site?: Site; route?: Route; upload?: UploadPart; location?: Location; readings?: Readings[]; usage?: UsageView[]; consumption?: Consumption[]; permits?: Permits; retention?: Retention; networkMap?: NetworkMap; }
+  interface Answer { position?: number; time?: string; refusal?: Refusal; nextPage?: string; total?: number; workloads?: WorkloadView[]; projects?: ProjectView[]; departments?: DepartmentView[]; nodes?: NodeView[]; nodePools?: NodePoolView[]; topologies?: TopologyView[]; clusters?: ClusterView[]; users?: SubjectView[]; serviceAccounts?: SubjectView[]; accessKeys?: AccessKeyView[]; roles?: RoleView[]; accessRules?: AccessRuleView[]; identityProviders?: IdentityProviderView[]; joinTokens?: JoinTokenView[]; assets?: AssetView[]; policies?: PolicyView[]; status?: Status; history?: HistoryEntry[]; replay?: ReplayResult; differences?: Difference[]; previews?: Preview[]; output?: Output; assignments?: Assignment[]; generation?: Generation; identity?: Identity; settings?: AccountSettings; verdicts?: Verdict[]; hiddenVerdicts?: number; podSecrets?: PodSecrets; tunnel?: Tunnel; site?: Site; route?: Route; upload?: UploadPart; location?: Location; readings?: Readings[]; usage?: UsageView[]; consumption?: Consumption[]; permits?: Permits; retention?: Retention; networkMap?: NetworkMap; }
 }

@@ -69,7 +69,8 @@ pub enum ServiceAccountVerb {
     Common(Verb),
 }
 
-/// The subcommands that users and service accounts share.
+// Users and service accounts share these subcommands. A doc comment here would replace the
+// descriptions of both commands in `--help`.
 #[derive(Subcommand)]
 pub enum Verb {
     /// Disable a user or service account: end its sessions, refuse new ones, close its public
