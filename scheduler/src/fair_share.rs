@@ -49,7 +49,8 @@ const DECAY_PER_STEP: u128 = 3_611_622_603;
 pub struct ShareInputs {
     /// A project's demand, or the sum of the demands of a department's projects.
     demand: Amounts,
-    /// For a department, the GPUs that its projects demand within their finite quotas.
+    /// The GPUs that a department's projects demand, counting each only up to its quota. Projects
+    /// with an unlimited quota are left out.
     guaranteed_gpu: u128,
     /// What a department last divided among its projects, multiplied by [`PRECISION`].
     divided: Amounts,

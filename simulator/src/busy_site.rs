@@ -30,7 +30,7 @@ const PRIORITIES: [Priority; 5] =
 pub struct BusySite {
     node_count: u32,
     random: Rng,
-    /// For each project, the sum of its size and the sizes of the projects before it.
+    /// The running totals of the projects' sizes, for drawing a project in proportion to its size.
     cumulative_sizes: Vec<f64>,
     job_count: u64,
     requested_gpus: f64,

@@ -77,7 +77,8 @@ impl Source {
         Ok(answers.into_iter().flat_map(|cluster| cluster.answer.workloads).collect())
     }
 
-    /// Each cluster gives the part of the page that the clusters before it have left.
+    /// Treats the clusters' lists as one list. It asks the clusters in turn, each for as many
+    /// workloads as the page still lacks.
     async fn fetch_page(mut self, call: &Call) -> Outcome<Fetched<WorkloadView>> {
         let listing = &call.listing;
         let limit = listing.limit.unwrap_or(DEFAULT_LIMIT);

@@ -20,7 +20,7 @@ pub struct Queue {
     /// The department that a project is in. A department's queue leaves this unset.
     pub department: DepartmentId,
     pub terms: Terms,
-    /// For a department, its projects.
+    /// A department's projects. This is empty in a project's queue.
     pub projects: Vec<ProjectId>,
     /// For a department, the sum of its projects' quotas.
     pub project_quotas: Amounts,
